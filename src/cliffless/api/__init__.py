@@ -1,0 +1,1 @@
+"""The ways in: `jit`, `explain` and side-by-side measurement."""

@@ -1,0 +1,66 @@
+"""The one door to the parts that need JAX's internals, which may not match."""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import jax
+
+from cliffless.ir.findings import CliffWarning
+from cliffless.passes import PASS_NAMES
+
+if TYPE_CHECKING:
+    from cliffless.passes.pipeline import Pipeline
+
+_MODES = ("on", "off", "strict")
+
+_import_error: Exception | None = None
+try:
+    # Loaded now, LLVM included, so that no first call pays for it.
+    from cliffless.compat import tags as tags
+    from cliffless.passes import pipeline
+except (ImportError, AttributeError) as error:
+    _import_error = error
+
+
+def make_pipeline(disable: str | Iterable[str] = (), strict: bool = False) -> "Pipeline | None":
+    """The pipeline for these options and the CLIFFLESS variable, or None to run as stock."""
+    disabled, mode = _pass_names(disable), _mode()
+    if mode == "off":
+        return None
+    strict = strict or mode == "strict"
+    try:
+        if _import_error is not None:
+            raise _import_error
+        return pipeline.Pipeline(disabled, strict)
+    except (ImportError, AttributeError) as error:
+        problem = f"cliffless cannot hook into JAX {jax.__version__} ({error})"
+        if strict:
+            raise RuntimeError(problem) from error
+        _warn_once(f"{problem}, so everything runs as stock JAX.")
+        return None
+
+
+def _mode() -> str:
+    given = os.environ.get("CLIFFLESS", "")
+    mode = given.strip().lower() or "on"
+    if mode not in _MODES:
+        raise ValueError(f"CLIFFLESS={given!r} is not a mode. The modes are: {', '.join(_MODES)}.")
+    return mode
+
+
+def _pass_names(disable: str | Iterable[str]) -> frozenset[str]:
+    known = f"The passes are: {', '.join(PASS_NAMES)}."
+    if not isinstance(disable, Iterable):
+        raise TypeError(f"disable takes pass names, not {disable!r}. {known}")
+    names = [disable] if isinstance(disable, str) else list(disable)
+    if unknown := [name for name in names if name not in PASS_NAMES]:
+        raise ValueError(f"Unknown pass {', '.join(map(repr, unknown))} in disable. {known}")
+    return frozenset(names)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, CliffWarning, stacklevel=4)

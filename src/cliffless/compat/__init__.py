@@ -1,0 +1,1 @@
+"""The lowering hook, every private JAX import and every version difference."""

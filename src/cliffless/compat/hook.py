@@ -1,0 +1,149 @@
+"""Run a tagged function's rewriter just before JAX lowers it.
+
+A program is lowered either as a whole, by `pxla.lower_sharding_computation`, or as a call inside
+a stock jit, by the lowering rule of `jit_p`. Both are wrapped. Untagged programs pass through.
+"""
+
+import contextvars
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from jax._src import dispatch, pjit, sharding_impls, stages, util
+from jax._src.interpreters import mlir, pxla
+
+from cliffless.compat.jaxprs import Jaxpr
+from cliffless.compat.tags import Lowering, Rewriter, Tag
+
+_EXPECTED_PARAMETERS = {
+    "closed_jaxpr",
+    "fun_name",
+    "in_shardings",
+    "out_shardings",
+    "donated_invars",
+    "context_mesh",
+    "lowering_platforms",
+    "lowering_parameters",
+}
+
+# Set while a rewritten program is lowered: its rewriter has seen the calls inside it already.
+_rewritten = contextvars.ContextVar("rewritten", default=False)
+
+
+@functools.cache
+def attach() -> None:
+    """Wrap JAX's lowering, once. Raises AttributeError, and changes nothing, if it differs."""
+    lower_program, lower_call = pxla.lower_sharding_computation, pjit._pjit_lowering
+    signature = inspect.signature(lower_program)
+    if missing := _EXPECTED_PARAMETERS - signature.parameters.keys():
+        raise AttributeError(f"lower_sharding_computation lacks {', '.join(sorted(missing))}")
+
+    @functools.wraps(lower_program)
+    def program_hook(*args: Any, **kwargs: Any) -> Any:
+        tag = next((arg for arg in (*args, *kwargs.values()) if type(arg) is Tag), None)
+        if tag is None:
+            return _with_flag(False, lambda: lower_program(*args, **kwargs))
+        given = signature.bind(*args, **kwargs).arguments
+        return _lower(
+            given["closed_jaxpr"],
+            tag.rewriter,
+            lambda jaxpr: tag.rewriter.rewrite(jaxpr, _describe_program(**given)),
+            lambda jaxpr: lower_program(**{**given, "closed_jaxpr": jaxpr}),
+        )
+
+    def call_hook(ctx: Any, *args: Any, name: str, jaxpr: Jaxpr, **params: Any) -> Any:
+        if type(name) is not Tag or _rewritten.get():
+            return lower_call(ctx, *args, name=name, jaxpr=jaxpr, **params)
+        return _lower(
+            jaxpr,
+            name.rewriter,
+            lambda jaxpr: _rewrite_call(jaxpr, name.rewriter, _describe_call(ctx)) or jaxpr,
+            lambda jaxpr: lower_call(ctx, *args, name=name, jaxpr=jaxpr, **params),
+        )
+
+    mlir.register_lowering(pjit.jit_p, call_hook, cacheable=False)
+    pxla.lower_sharding_computation = program_hook
+
+
+def _lower(
+    jaxpr: Jaxpr,
+    rewriter: Rewriter,
+    rewrite: Callable[[Jaxpr], Jaxpr],
+    lower: Callable[[Jaxpr], Any],
+) -> Any:
+    rewritten = None
+    try:
+        rewritten = rewrite(jaxpr)
+        return _with_flag(True, lambda: lower(rewritten))
+    except Exception as error:
+        if rewritten is jaxpr:
+            raise
+        failure = error
+    # If the fault is the user's, this raises it exactly as stock does.
+    stock = _with_flag(True, lambda: lower(jaxpr))
+    rewriter.failed("lowering", failure)
+    return stock
+
+
+def _with_flag(rewritten: bool, lower: Callable[[], Any]) -> Any:
+    token = _rewritten.set(rewritten)
+    try:
+        return lower()
+    finally:
+        _rewritten.reset(token)
+
+
+@util.weakref_lru_cache
+def _rewrite_call(jaxpr: Jaxpr, rewriter: Rewriter, lowering: Lowering) -> Jaxpr | None:
+    """Cached, because a stock program may make the same call thousands of times."""
+    rewritten = rewriter.rewrite(jaxpr, lowering)
+    return None if rewritten is jaxpr else rewritten  # an entry must not keep its own key alive
+
+
+def _describe_program(
+    closed_jaxpr: Jaxpr,
+    in_shardings: Any,
+    out_shardings: Any,
+    donated_invars: Any,
+    context_mesh: Any,
+    lowering_platforms: tuple[str, ...] | None,
+    lowering_parameters: Any,
+    **_: Any,
+) -> Lowering:
+    inner = (sharding for sharding, _ in dispatch.get_intermediate_shardings(closed_jaxpr.jaxpr))
+    shardings = dict.fromkeys(itertools.chain(in_shardings, out_shardings, inner))
+    backend, _, device_count = pxla._get_and_check_device_assignment(
+        [(sharding, stages.MismatchType.ARG_SHARDING, None) for sharding in shardings],
+        context_mesh,
+    )
+    meshes = (context_mesh, *(getattr(sharding, "mesh", None) for sharding in shardings))
+    return Lowering(
+        platforms=lowering_platforms or (backend.platform,),
+        for_export=lowering_parameters.for_export,
+        partitioned=device_count > 1,
+        mesh=next((mesh for mesh in meshes if mesh is not None and not mesh.empty), None),
+        shardings=tuple(
+            None if isinstance(sharding, sharding_impls.UnspecifiedValue) else sharding
+            for sharding in in_shardings
+        ),
+        donated=tuple(donated_invars),
+    )
+
+
+def _describe_call(ctx: Any) -> Lowering:
+    module, axes = ctx.module_context, ctx.module_context.axis_context
+    if isinstance(axes, sharding_impls.SPMDAxisContext):
+        mesh = axes.mesh
+        partitioned = any(
+            size > 1 and name not in axes.manual_axes for name, size in mesh.shape.items()
+        )
+    else:
+        mesh, partitioned = axes.abstract_mesh, axes.num_devices > 1
+    return Lowering(
+        platforms=tuple(ctx.platforms or module.platforms),
+        for_export=module.lowering_parameters.for_export,
+        partitioned=partitioned,
+        mesh=mesh,
+    )

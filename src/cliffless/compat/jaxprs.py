@@ -1,0 +1,141 @@
+"""Jaxprs and their parts, the same on every supported JAX version."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax._src import config, core, linear_util, literals, shard_map
+from jax._src.interpreters import partial_eval
+from jax._src.lax import lax
+from jax._src.lax.control_flow import loops
+
+Var: TypeAlias = core.Var
+Literal: TypeAlias = core.Literal
+Eqn: TypeAlias = core.JaxprEqn
+ShapedArray: TypeAlias = core.ShapedArray
+Atom: TypeAlias = Var | Literal
+# Open or closed: one class in JAX 0.12, two in 0.10. Both have invars, outvars and eqns.
+Jaxpr: TypeAlias = Any
+
+check_jaxpr = core.check_jaxpr
+stacked_aval = core.unmapped_leading_aval
+unstack_p = lax.unstack_p
+
+_ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
+_SCAN_HAS_FLAT_TREES = "ft_in" in inspect.signature(loops._scan_impl).parameters
+
+
+def is_jaxpr(value: object) -> bool:
+    return isinstance(value, (core.Jaxpr, _ClosedJaxpr))
+
+
+def aval_of(atom: Atom) -> Any:
+    """The atom's type. It has a shape and a dtype unless it is a token or the like."""
+    return atom.aval
+
+
+def row_aval(stacked: Any) -> Any:
+    return core.mapped_leading_aval(stacked.shape[0], stacked)
+
+
+def constants_of(jaxpr: Jaxpr) -> dict[Var, Any]:
+    return dict(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
+
+
+def array_literal(array: np.ndarray) -> Literal:
+    """A constant operand. Unlike a constvar it may stand in any jaxpr, open ones included."""
+    aval = core.ShapedArray(
+        array.shape,
+        array.dtype,
+        sharding=core.get_cur_mesh_sharding(jax.sharding.PartitionSpec(*[None] * array.ndim)),
+    )
+    return core.Literal(literals.TypedNdArray(array, aval), aval)
+
+
+def new_eqn(
+    primitive: Any, inputs: Sequence[Atom], outputs: Sequence[Var], params: Any, *, like: Eqn
+) -> Eqn:
+    """An equation without effects that has the source line and configuration of `like`."""
+    return core.new_jaxpr_eqn(
+        list(inputs), list(outputs), primitive, params, core.no_effects, like.source_info, like.ctx
+    )
+
+
+def new_jaxpr(inputs: Sequence[Var], outputs: Sequence[Atom], eqns: Sequence[Eqn]) -> Jaxpr:
+    """A closed jaxpr without constants or effects."""
+    info = linear_util.DebugInfo("cliffless", "loop", None, None)
+    return _ClosedJaxpr(core.Jaxpr([], inputs, outputs, eqns, debug_info=info), [])
+
+
+def with_eqns(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> Jaxpr:
+    if not isinstance(jaxpr, core.Jaxpr):
+        return _ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns), jaxpr.consts)
+    return jaxpr.replace(eqns=eqns)
+
+
+def without_dead_code(closed: Jaxpr) -> Jaxpr:
+    """Drop unused equations at every depth, and keep the signature.
+
+    JAX makes the same cached call when it lowers, so an unchanged program does not pay twice.
+    """
+    opened = closed.jaxpr
+    live = partial_eval.dce_jaxpr_consts(opened, [True] * len(opened.outvars))[0]
+    return with_eqns(closed, live.eqns)
+
+
+def trace(function: Callable[..., Any], atoms: Sequence[Atom]) -> Jaxpr:
+    """The closed jaxpr of `function` on values of the atoms' types, whatever their width."""
+    wide = any(getattr(aval_of(atom).dtype, "itemsize", 0) == 8 for atom in atoms)
+    with jax.enable_x64(wide or config.enable_x64.value):
+        return jax.make_jaxpr(function)(*(atom.aval for atom in atoms))
+
+
+def scan_arity(eqn: Eqn) -> tuple[int, int]:
+    """How many of a scan's operands are invariants, and how many carries."""
+    if _SCAN_HAS_FLAT_TREES:
+        invariants, carries, _ = eqn.params["ft_in"].unpack()
+        return len(invariants), len(carries)
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def scan_eqn(
+    body: Jaxpr,
+    operands: tuple[Sequence[Atom], Sequence[Atom], Sequence[Atom]],
+    outputs: Sequence[Var],
+    *,
+    length: int,
+    reverse: bool,
+    like: Eqn,
+) -> Eqn:
+    """A scan of `body` over (invariants, initial carries, sequences)."""
+    invariants, carries, sequences = operands
+    params: dict[str, Any] = {"jaxpr": body, "length": length, "reverse": reverse, "unroll": 1}
+    if _SCAN_HAS_FLAT_TREES:
+        trees = vars(loops)["ft"]
+        stacked = len(outputs) - len(carries)
+        params["ft_in"] = trees.pack(tuple(trees.nones(len(group)) for group in operands))
+        params["ft_out"] = trees.pack((trees.nones(len(carries)), trees.nones(stacked)))
+    else:
+        params.update(num_consts=len(invariants), num_carry=len(carries))
+    return new_eqn(loops.scan_p, [*invariants, *carries, *sequences], outputs, params, like=like)
+
+
+@contextlib.contextmanager
+def inside_shard_map(eqn: Eqn) -> Iterator[None]:
+    """Set the state that JAX needs to trace more code for the body of this `shard_map`."""
+    axes = set(eqn.params["newly_manual_axes"])
+    with (
+        shard_map._extend_axis_env(eqn.params["mesh"], axes),
+        config._check_vma(eqn.params["check_vma"]),
+    ):
+        yield
+
+
+def is_fully_manual(eqn: Eqn) -> bool:
+    """Whether the body of this `shard_map` sees one device's data along every mesh axis."""
+    mesh = eqn.params["mesh"]
+    manual = {*eqn.params["newly_manual_axes"], *mesh.manual_axes}
+    return all(size == 1 or name in manual for name, size in mesh.shape.items())

@@ -1,0 +1,42 @@
+"""The equation that calls a generated kernel.
+
+It appears only after every transformation, so it needs no derivative or batching rule. Unlike
+`jax.ffi.ffi_call` it takes its result types as given, shardings and manual axes included.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src import core
+from jax._src.interpreters import mlir
+
+from cliffless.compat.jaxprs import Atom, Eqn, Var, new_eqn
+
+kernel_call_p = core.Primitive("cliffless_kernel")
+kernel_call_p.multiple_results = True
+kernel_call_p.def_abstract_eval(lambda *_, results, **__: results)
+
+
+def _lower(ctx: Any, *operands: Any, target: str, in_place: Any, results: Any) -> Any:
+    return jax.ffi.ffi_lowering(target, operand_output_aliases=dict(in_place))(ctx, *operands)
+
+
+mlir.register_lowering(kernel_call_p, _lower)
+
+
+def kernel_call(
+    target: str,
+    inputs: Sequence[Atom],
+    outputs: Sequence[Var],
+    in_place: dict[int, int],
+    *,
+    like: Eqn,
+) -> Eqn:
+    """Call the FFI target. `in_place` maps an input to the output that overwrites it."""
+    params = {
+        "target": target,
+        "in_place": tuple(in_place.items()),
+        "results": tuple(output.aval for output in outputs),
+    }
+    return new_eqn(kernel_call_p, inputs, outputs, params, like=like)

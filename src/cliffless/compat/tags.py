@@ -1,0 +1,101 @@
+"""Marking a function so that the lowering hook finds it.
+
+JAX copies a jitted function's `__name__` into every jit that `grad`, `vmap` and `remat` derive
+from it. The name is therefore the carrier: a string that also holds the rewriter. It prints and
+compares as the plain name, so modules, profiles and error messages look as they do in stock JAX.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from jax._src import pjit, util
+
+from cliffless.compat.jaxprs import Jaxpr
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """What JAX knows when it lowers a program."""
+
+    platforms: tuple[str, ...]
+    for_export: bool
+    partitioned: bool  # XLA may split values across devices
+    mesh: Any = None
+    shardings: tuple[Any, ...] | None = None  # per argument; None inside another program
+    donated: tuple[bool, ...] = ()
+
+
+class Rewriter(Protocol):
+    """What the hook is handed. It must be hashable."""
+
+    @property
+    def disabled(self) -> frozenset[str]: ...
+
+    def rewrite(self, jaxpr: Jaxpr, lowering: Lowering) -> Jaxpr:
+        """An equivalent jaxpr with the same signature, or `jaxpr` itself."""
+
+    def failed(self, stage: str, error: Exception) -> None:
+        """Raise `error`, or warn of it so that the caller carries on as stock."""
+
+
+class Tag(str):
+    rewriter: Rewriter
+
+
+class Tagged:
+    """Calls a function under a tagged name.
+
+    JAX's caches hold a function's wrapper weakly, so the wrapper has to live as long as the
+    function does. `tagged` arranges that; a strong reference back would keep both alive for ever.
+    """
+
+    def __init__(self, reference: Callable[[], Any], rewriter: Rewriter) -> None:
+        self._reference = reference
+        self.__name__ = Tag(util.fun_name(reference()))
+        self.__name__.rewriter = rewriter
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self._reference()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._reference()(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return owning, (self.__wrapped__, self.__name__.rewriter)
+
+
+_wrappers: dict[int, dict[Rewriter, Tagged]] = {}
+
+
+def tagged(function: Callable[..., Any], rewriter: Rewriter) -> Tagged:
+    """The one wrapper for this pair. The caller must keep `function` alive."""
+    key = id(function)
+    try:
+        reference = weakref.ref(function)
+    except TypeError:
+        return owning(function, rewriter)
+    if key not in _wrappers:
+        weakref.finalize(function, _wrappers.pop, key, None)
+    return _wrappers.setdefault(key, {}).setdefault(rewriter, Tagged(reference, rewriter))
+
+
+def owning(function: Callable[..., Any], rewriter: Rewriter) -> Tagged:
+    """A new wrapper, which keeps `function` alive and shares no cache entry."""
+    return Tagged(lambda: function, rewriter)
+
+
+def is_jitted(function: Any) -> bool:
+    return type(function).__name__ == "PjitFunction"
+
+
+def rewriter_of(jitted: Any) -> Rewriter | None:
+    return jitted._fun.__name__.rewriter if isinstance(jitted._fun, Tagged) else None
+
+
+def retagged(jitted: Any, rewriter: Rewriter) -> Any:
+    """A new jit object with the function and `jax.jit` options of `jitted`."""
+    function = jitted._fun.__wrapped__ if isinstance(jitted._fun, Tagged) else jitted._fun
+    return pjit._cpp_pjit(owning(function, rewriter), jitted._jit_info)

@@ -1,0 +1,77 @@
+"""Rough run times, good enough to choose between two forms of one loop."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from cliffless.compat.jaxprs import Eqn, aval_of
+from cliffless.ir.atoms import bytes_of, is_array, shape_of, size_of
+from cliffless.ir.primitives import ELEMENTWISE, IDENTITIES, MATHS, VIEWS
+from cliffless.ir.walk import subjaxprs
+
+CYCLE_SECONDS = 0.35e-9
+VECTOR_BYTES = 32
+
+_HEAVY_CYCLES = {"div": 4, "sqrt": 6, "rsqrt": 10, "rem": 60, "sin": 16, "cos": 16}
+_MATHS_CYCLES, _SIMPLE_CYCLES = 10, 0.5
+_FUSIBLE = ELEMENTWISE | VIEWS | {"iota"}
+
+
+def vector_cycles(op: str, dtype: np.dtype) -> float:
+    """The throughput cost of one operation on one vector register."""
+    if op in VIEWS or op in IDENTITIES:
+        return 0
+    if op not in MATHS:
+        return _SIMPLE_CYCLES
+    if op == "div" and dtype.kind in "iu":  # no vector instruction, like `rem`
+        op = "rem"
+    return _HEAVY_CYCLES.get(op, _MATHS_CYCLES) * (1.5 if dtype.itemsize == 8 else 1)
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What some equations ask of the compiler and of one CPU core.
+
+    Attributes:
+        equations: Their number, with calls expanded.
+        maths: How many are costly elementwise functions.
+        launches: How many XLA cannot fuse with their neighbours.
+        cycles: Time spent computing, and in the memory traffic of those launches.
+    """
+
+    equations: int = 0
+    maths: int = 0
+    launches: int = 0
+    cycles: float = 0
+
+    def __add__(self, other: "Effort") -> "Effort":
+        return Effort(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+
+def effort_of(eqns: Iterable[Eqn]) -> Effort:
+    return sum(map(_effort, eqns), Effort())
+
+
+def _effort(eqn: Eqn) -> Effort:
+    name = eqn.primitive.name
+    if inner := list(subjaxprs(eqn)):
+        body = effort_of(each for jaxpr in inner for each in jaxpr.eqns)
+        launches = body.launches + (name in ("scan", "while", "cond"))
+        return Effort(
+            body.equations, body.maths, launches, body.cycles * eqn.params.get("length", 1)
+        )
+    arrays = [atom for atom in eqn.outvars if is_array(atom)]
+    if name in _FUSIBLE and arrays and isinstance(dtype := aval_of(arrays[0]).dtype, np.dtype):
+        vectors = math.ceil(size_of(arrays[0]) * max(dtype.itemsize, 4) / VECTOR_BYTES)
+        return Effort(1, name in MATHS, 0, vectors * vector_cycles(name, dtype))
+    cycles = sum(map(bytes_of, (*eqn.invars, *eqn.outvars))) / VECTOR_BYTES
+    if name == "dot_general":
+        summed = math.prod(
+            shape_of(eqn.invars[0])[i] for i in eqn.params["dimension_numbers"][0][0]
+        )
+        cycles += bytes_of(eqn.outvars[0]) * summed / VECTOR_BYTES * _SIMPLE_CYCLES
+    return Effort(1, 0, 1, cycles)

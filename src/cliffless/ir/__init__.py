@@ -1,0 +1,1 @@
+"""Walking, comparing and building jaxprs, and what passes know and report."""

@@ -1,0 +1,38 @@
+"""Small questions about variables and literals."""
+
+import math
+from collections.abc import Hashable
+
+import numpy as np
+
+from cliffless.compat.jaxprs import Atom, Literal, ShapedArray, aval_of
+
+
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def size_of(atom: Atom) -> int:
+    return math.prod(shape_of(atom))
+
+
+def bytes_of(atom: Atom) -> int:
+    return size_of(atom) * aval_of(atom).dtype.itemsize if is_array(atom) else 0
+
+
+def is_array(atom: Atom) -> bool:
+    return type(atom.aval) is ShapedArray
+
+
+def literal_value(literal: Literal) -> np.ndarray:
+    return np.asarray(literal.val, aval_of(literal).dtype)
+
+
+def identity_of(atom: Atom) -> Hashable:
+    """Equal for atoms that are sure to hold the same bits. Literals cannot be hashed themselves."""
+    if not isinstance(atom, Literal):
+        return atom
+    aval = aval_of(atom)
+    if aval.shape or not isinstance(aval.dtype, np.dtype):
+        return id(atom.val)
+    return aval.dtype, literal_value(atom).tobytes()

@@ -1,0 +1,67 @@
+"""Writing new equations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from cliffless.compat import jaxprs
+from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var
+from cliffless.ir.atoms import shape_of
+from cliffless.ir.primitives import called_jaxpr
+
+
+class Builder:
+    """Collects equations, which take their source line and configuration from `like`."""
+
+    def __init__(self, like: Eqn) -> None:
+        self.like = like
+        self.eqns: list[Eqn] = []
+
+    def constant(self, array: np.ndarray) -> Literal:
+        with self.like.ctx.manager:
+            return jaxprs.array_literal(array)
+
+    def apply(self, function: Callable[..., Any], *operands: Atom) -> Atom:
+        """Add the equations of a JAX function that has one result."""
+        with self.like.ctx.manager:
+            traced = jaxprs.trace(function, operands)
+        first = len(self.eqns)
+        (result,) = inline(traced, operands, self.eqns)
+        for eqn in self.eqns[first:]:
+            eqn.source_info = self.like.source_info
+        return result
+
+    def reshape(self, operand: Atom, shape: tuple[int, ...]) -> Atom:
+        if shape_of(operand) == shape:
+            return operand
+        return self.apply(lambda x: jax.lax.reshape(x, shape), operand)
+
+    def define(self, var: Var, value: Atom) -> None:
+        """Make `var` hold `value`, so that its users need not change."""
+        self.eqns.append(jaxprs.new_eqn(jax.lax.copy_p, [value], [var], {}, like=self.like))
+
+
+def inline(
+    jaxpr: Jaxpr, operands: Sequence[Atom], eqns: list[Eqn], *, through_calls: bool = False
+) -> list[Atom]:
+    """Append a copy of the jaxpr's equations, with fresh variables, and return its results."""
+    names: dict[Var, Atom] = dict(zip(jaxpr.invars, operands, strict=True))
+    names.update(
+        (var, Literal(value, var.aval)) for var, value in jaxprs.constants_of(jaxpr).items()
+    )
+
+    def renamed(atoms: Sequence[Atom]) -> list[Atom]:
+        return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        called = called_jaxpr(eqn) if through_calls else None
+        results: Sequence[Atom]
+        if called is not None:
+            results = inline(called, renamed(eqn.invars), eqns, through_calls=True)
+        else:
+            results = fresh = [Var(var.aval) for var in eqn.outvars]
+            eqns.append(eqn.replace(invars=renamed(eqn.invars), outvars=fresh))
+        names.update(zip(eqn.outvars, results, strict=True))
+    return renamed(jaxpr.outvars)

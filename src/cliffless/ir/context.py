@@ -1,0 +1,53 @@
+"""What a pass knows about the jaxpr that it is given."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cliffless.compat.jaxprs import Jaxpr
+from cliffless.compat.tags import Lowering
+from cliffless.ir.sharding import SplitAxes, argument_split_axes
+
+_GPU_PLATFORMS = {"cuda", "rocm", "gpu"}
+
+
+@dataclass(frozen=True)
+class Context:
+    """The target, and the facts about this jaxpr's inputs. Sub-jaxprs get an adjusted copy.
+
+    Attributes:
+        platform: "cpu", "gpu" or "tpu". A module for several platforms counts as its accelerator.
+        portable: The output must be plain StableHLO.
+        mesh: The device mesh, if there is one.
+        shardings: The inputs' shardings, which are known only for a whole program.
+        split_axes: Per input, the axes that may be split across devices. None when XLA will not
+            partition this jaxpr, on one device or inside a fully manual `shard_map`.
+        donated: Positions of the inputs whose memory may be overwritten.
+        in_loop: The jaxpr runs once per step of an enclosing loop.
+        disabled: Names of the passes that must leave this jaxpr alone.
+    """
+
+    platform: str = "cpu"
+    portable: bool = False
+    mesh: Any = None
+    shardings: tuple[Any, ...] | None = None
+    split_axes: tuple[SplitAxes, ...] | None = None
+    donated: frozenset[int] = frozenset()
+    in_loop: bool = False
+    disabled: frozenset[str] = frozenset()
+
+    @property
+    def partitioned(self) -> bool:
+        return self.split_axes is not None
+
+
+def program_context(jaxpr: Jaxpr, lowering: Lowering, disabled: frozenset[str]) -> Context:
+    accelerator = next((name for name in lowering.platforms if name != "cpu"), "cpu")
+    return Context(
+        platform="gpu" if accelerator in _GPU_PLATFORMS else accelerator,
+        portable=lowering.for_export or len(lowering.platforms) > 1,
+        mesh=lowering.mesh,
+        shardings=lowering.shardings,
+        split_axes=argument_split_axes(jaxpr, lowering.shardings) if lowering.partitioned else None,
+        donated=frozenset(i for i, donated in enumerate(lowering.donated) if donated),
+        disabled=disabled,
+    )

@@ -1,0 +1,45 @@
+"""Who defines and who uses each variable."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from cliffless.compat.jaxprs import Atom, Eqn, Var
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def producers(eqns: Iterable[Eqn]) -> dict[Var, Eqn]:
+    return {var: eqn for eqn in eqns for var in eqn.outvars}
+
+
+def use_counts(eqns: Iterable[Eqn], results: Iterable[Atom]) -> Counter[Var]:
+    return Counter(variables([*results, *(atom for eqn in eqns for atom in eqn.invars)]))
+
+
+def live_eqns(eqns: Sequence[Eqn], results: Iterable[Atom]) -> list[Eqn]:
+    """The equations that have an effect or that the results depend on."""
+    needed = set(variables(results))
+    kept = []
+    for eqn in reversed(eqns):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def fold_copies(eqns: Sequence[Eqn], results: Iterable[Atom]) -> list[Eqn]:
+    """Where a value is only copied, let its producer write the copy's variable instead."""
+    uses, defined = use_counts(eqns, results), producers(eqns)
+    renamed: dict[Var, Var] = {}
+    kept = []
+    for eqn in reversed(eqns):
+        if not renamed.keys().isdisjoint(eqn.outvars):
+            eqn = eqn.replace(outvars=[renamed.get(var, var) for var in eqn.outvars])
+        source = eqn.invars[0] if eqn.primitive.name == "copy" else None
+        if isinstance(source, Var) and source in defined and uses[source] == 1:
+            renamed[source] = eqn.outvars[0]
+        else:
+            kept.append(eqn)
+    return kept[::-1]

@@ -1,0 +1,108 @@
+"""Which axes of a value may be split across devices.
+
+XLA chooses the shardings of intermediates after we have run, so this is an estimate. It follows
+the arguments' shardings forward, and takes every axis to be split where it has no rule.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
+from cliffless.ir.atoms import shape_of
+from cliffless.ir.primitives import ELEMENTWISE, called_jaxpr
+
+SplitAxes = frozenset[int]
+_WHOLE: SplitAxes = frozenset()
+
+
+def argument_split_axes(jaxpr: Jaxpr, shardings: Sequence[Any] | None) -> tuple[SplitAxes, ...]:
+    if shardings is None:
+        return tuple(map(unknown_split, jaxpr.invars))
+    return tuple(map(_split_by, shardings, jaxpr.invars))
+
+
+def unknown_split(atom: Atom) -> SplitAxes:
+    """The cautious answer, which explicit mesh axes make exact because they are in the type."""
+    sharding = getattr(atom.aval, "sharding", None)
+    if sharding is not None and not sharding.mesh.empty and not sharding.mesh.auto_axes:
+        return _split_by(sharding, atom)
+    return frozenset(range(len(shape_of(atom))))
+
+
+def _split_by(sharding: Any, atom: Atom) -> SplitAxes:
+    shape = shape_of(atom)
+    if sharding is None or not shape:
+        return _WHOLE
+    if hasattr(sharding, "spec"):
+        return frozenset(axis for axis, names in enumerate(sharding.spec.partitions) if names)
+    shard = sharding.shard_shape(shape)
+    return frozenset(axis for axis, size in enumerate(shape) if shard[axis] != size)
+
+
+class Splits:
+    """The split axes of every variable in a jaxpr."""
+
+    def __init__(self, jaxpr: Jaxpr, inputs: Sequence[SplitAxes]) -> None:
+        self._axes: dict[Var, SplitAxes] = dict(zip(jaxpr.invars, inputs, strict=True))
+        for eqn in jaxpr.eqns:
+            self._axes.update(zip(eqn.outvars, self._outputs(eqn), strict=True))
+
+    def __getitem__(self, atom: Atom) -> SplitAxes:
+        return _WHOLE if isinstance(atom, Literal) else self._axes.get(atom, _WHOLE)
+
+    def _outputs(self, eqn: Eqn) -> list[SplitAxes]:
+        name, inputs = eqn.primitive.name, [self[atom] for atom in eqn.invars]
+        if name == "sharding_constraint":
+            return [_split_by(eqn.params["sharding"], eqn.outvars[0])]
+        if (called := called_jaxpr(eqn)) is not None:
+            inner = Splits(called, inputs)
+            return [inner[atom] for atom in called.outvars]
+        if not any(inputs) and name not in _PLACES_DATA:
+            return [_WHOLE] * len(eqn.outvars)
+        if name in ELEMENTWISE or name in _KEEPS_AXES:
+            return [_WHOLE.union(*inputs)] * len(eqn.outvars)
+        if name in _AXIS_MAPS:
+            origins = _AXIS_MAPS[name](eqn, **eqn.params)
+            split = (
+                i for i, origin in enumerate(origins) if origin and origin[1] in inputs[origin[0]]
+            )
+            return [frozenset(split)] * len(eqn.outvars)
+        return [unknown_split(var) for var in eqn.outvars]
+
+
+_PLACES_DATA = {"jit", "reshard", "device_put", "shard_map", "scan", "while", "cond"}
+_KEEPS_AXES = {"slice", "dynamic_slice", "concatenate", "split", "rev", "pad", "cumsum"}
+
+# Per output axis, the operand and axis that it comes from.
+Origins = list[tuple[int, int] | None]
+
+
+def _remaining(eqn: Eqn, operand: int, removed: Sequence[int]) -> Origins:
+    rank = aval_of(eqn.invars[operand]).ndim
+    return [(operand, axis) for axis in range(rank) if axis not in removed]
+
+
+def _broadcast(eqn: Eqn, broadcast_dimensions: Sequence[int], **_: Any) -> Origins:
+    origin = {target: (0, axis) for axis, target in enumerate(broadcast_dimensions)}
+    return [origin.get(axis) for axis in range(aval_of(eqn.outvars[0]).ndim)]
+
+
+def _product(eqn: Eqn, dimension_numbers: Any, **_: Any) -> Origins:
+    (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
+    return [
+        *((0, axis) for axis in left_batch),
+        *_remaining(eqn, 0, (*left_summed, *left_batch)),
+        *_remaining(eqn, 1, (*right_summed, *right_batch)),
+    ]
+
+
+_AXIS_MAPS: dict[str, Callable[..., Origins]] = {
+    "broadcast_in_dim": _broadcast,
+    "dot_general": _product,
+    "transpose": lambda eqn, permutation, **_: [(0, axis) for axis in permutation],
+    "squeeze": lambda eqn, dimensions, **_: _remaining(eqn, 0, dimensions),
+    "unstack": lambda eqn, axis, **_: _remaining(eqn, 0, (axis,)),
+    **dict.fromkeys(
+        ("reduce_sum", "reduce_max", "reduce_min"), lambda eqn, axes, **_: _remaining(eqn, 0, axes)
+    ),
+}

@@ -1,0 +1,1 @@
+"""The CPU target: vectors and thread-pool chunks behind an XLA FFI handler."""

@@ -1,0 +1,160 @@
+"""The LLVM function that runs one chunk of a scheduled nest."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from llvmlite import ir as llvm
+
+from cliffless.kernels import ir
+from cliffless.kernels.cpu.schedule import Access, Schedule, access_along, split_at_loop
+from cliffless.kernels.statements import Emitter
+from cliffless.kernels.vectors import I64, POINTER, Code, Vector
+
+# void chunk(ptr buffers[], i64 first_block, i64 end_block)
+CHUNK_TYPE = llvm.FunctionType(llvm.VoidType(), [POINTER, I64, I64])
+
+
+def _unravel(flat: Vector, axes: Sequence[ir.Axis]) -> dict[ir.Value | ir.Axis, Vector]:
+    indices: dict[ir.Value | ir.Axis, Vector] = {}
+    for axis in reversed(axes[1:]):
+        indices[axis], flat = flat % axis.extent, flat // axis.extent
+    return indices | dict.fromkeys(axes[:1], flat)
+
+
+class _Block(Emitter):
+    """The lanes of one block."""
+
+    def __init__(
+        self,
+        code: Code,
+        plan: Schedule,
+        pointers: Mapping[ir.Buffer, llvm.Value],
+        number: Vector,
+        width: int,
+    ) -> None:
+        super().__init__(code, width, plan.varying)
+        self.number = number
+        self._inner, self._pointers = plan.inner, pointers
+        self._first_lane = number % plan.blocks_per_row * plan.width
+        self.known.update(_unravel(number // plan.blocks_per_row, plan.outer))
+
+    def _offset(self, address: ir.Affine, lane: Vector | None = None) -> Vector:
+        """The address of one lane. Without one, of the first in a block that is not scattered."""
+        total, symbols = self.code.constant(address.offset), self.known
+        if lane is not None:
+            symbols = symbols | _unravel(self._first_lane + lane, self._inner)
+        elif access_along(address, self._inner) is Access.CONTIGUOUS:
+            total += self._first_lane
+        for symbol, factor in address.terms:
+            if lane is not None or symbol not in self._inner:
+                total += symbols[symbol] * factor
+        return total
+
+    def _pointer(self, buffer: ir.Buffer, address: ir.Affine, lane: Vector | None) -> llvm.Value:
+        offset = self._offset(address, lane)
+        return self.code.offset(self._pointers[buffer], offset, buffer.dtype.itemsize)
+
+    def load(self, buffer: ir.Buffer, address: ir.Affine) -> Vector:
+        code, access = self.code, access_along(address, self._inner)
+        if access is Access.SCATTERED:
+            return code.assemble(
+                buffer.dtype,
+                self.width,
+                lambda lane: code.load(self._pointer(buffer, address, lane), buffer.dtype),
+            )
+        width = self.width if access is Access.CONTIGUOUS else 1
+        return code.load(self._pointer(buffer, address, None), buffer.dtype, width)
+
+    def store(self, vector: Vector, buffer: ir.Buffer, address: ir.Affine) -> None:
+        code = self.code
+        if access_along(address, self._inner) is Access.SCATTERED:
+            read = vector.lanes()
+            code.loop(
+                0, self.width, lambda i: code.store(read(i), self._pointer(buffer, address, i))
+            )
+        else:
+            code.store(vector, self._pointer(buffer, address, None))
+
+    def position(self, address: ir.Affine) -> Vector:
+        if access_along(address, self._inner) is Access.SHARED:
+            return self._offset(address)
+        return self.code.assemble(ir.INT64, self.width, lambda lane: self._offset(address, lane))
+
+
+def emit_chunk(
+    module: llvm.Module, name: str, plan: Schedule, buffers: Sequence[ir.Buffer]
+) -> llvm.Function:
+    function = llvm.Function(module, CHUNK_TYPE, name)
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    code = Code(function)
+    table, first, end = code.args[0], code.index(code.args[1]), code.index(code.args[2])
+    pointers = {
+        buffer: code.builder.load(code.offset(table, index, 8), typ=POINTER)
+        for index, buffer in enumerate(buffers)
+    }
+
+    def for_each_block(run: Callable[[_Block], None]) -> None:
+        def visit(number: Vector) -> None:
+            last_width = plan.row_length % plan.width
+            if not last_width:
+                run(_Block(code, plan, pointers, number, plan.width))
+                return
+            is_last = (number % plan.blocks_per_row).eq(plan.blocks_per_row - 1)
+            with code.builder.if_else(is_last.value) as branches:
+                for branch, width in zip(branches, (last_width, plan.width), strict=True):
+                    with branch:
+                        run(_Block(code, plan, pointers, number, width))
+
+        code.loop(first, end, visit)
+
+    if plan.steps_per_tile is None:
+        for_each_block(lambda block: block.run(plan.nest.body))
+    else:
+        _emit_tiles(code, plan, plan.steps_per_tile, first, for_each_block)
+    code.builder.ret_void()
+    return function
+
+
+def _emit_tiles(
+    code: Code,
+    plan: Schedule,
+    steps: int,
+    first: Vector,
+    for_each_block: Callable[[Callable[[_Block], None]], None],
+) -> None:
+    before, loop, after = split_at_loop(plan.nest)
+    offsets, block_bytes = plan.spill_layout()
+    scratch = code.stack(plan.largest_chunk * block_bytes)
+
+    def slot(block: _Block, value: ir.Value) -> llvm.Value:
+        return code.offset(scratch, (block.number - first) * block_bytes + offsets[value])
+
+    def restore(block: _Block) -> None:
+        for value in offsets:
+            block.known[value] = code.load(slot(block, value), value.dtype, block.width_of(value))
+
+    def begin(block: _Block) -> None:
+        block.run(before)
+        block.start_carries(loop)
+        for value in offsets:
+            code.store(block.known[value], slot(block, value))
+
+    def run_tile(start: Vector) -> None:
+        stop = (start + steps).at_most(loop.counter.extent)
+
+        def advance(block: _Block) -> None:
+            restore(block)
+            block.run_steps(loop, start, stop)
+            for carry in loop.carries:
+                code.store(block.known[carry.current], slot(block, carry.current))
+
+        for_each_block(advance)
+
+    def finish(block: _Block) -> None:
+        restore(block)
+        block.run(after)
+
+    for_each_block(begin)
+    code.loop(0, loop.counter.extent, run_tile, step=steps)
+    if after:
+        for_each_block(finish)

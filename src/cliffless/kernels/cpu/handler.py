@@ -1,0 +1,63 @@
+"""A whole kernel as an LLVM module whose entry point is an XLA FFI handler."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir as llvm
+
+from cliffless.kernels import ir
+from cliffless.kernels.cpu import abi, threads
+from cliffless.kernels.cpu.chunks import emit_chunk
+from cliffless.kernels.cpu.schedule import Schedule
+from cliffless.kernels.vectors import I32, I64, POINTER, Code
+
+ENTRY_POINT = "handler"
+
+
+def handler_module(kernel: ir.Kernel, plans: Sequence[Schedule]) -> str:
+    """The module's text. Shapes are compiled in, so the handler reads only data pointers."""
+    module = llvm.Module("kernel")
+    code = Code(llvm.Function(module, llvm.FunctionType(POINTER, [POINTER]), ENTRY_POINT))
+    (frame,) = code.args
+    _answer_metadata_query(code, frame)
+    buffers = _buffer_table(code, frame, kernel)
+    for number, plan in enumerate(plans):
+        run = emit_chunk(module, f"chunk{number}", plan, (*kernel.inputs, *kernel.outputs))
+        if plan.is_threaded:
+            sizes = map(I64, (plan.blocks, plan.smallest_chunk, plan.largest_chunk))
+            code.call(
+                threads.share_function(module).name, llvm.VoidType(), frame, run, buffers, *sizes
+            )
+        else:
+            threads.run_alone(
+                code, run, buffers, code.index(plan.blocks), code.index(plan.largest_chunk)
+            )
+    code.builder.ret(POINTER(None))
+    return str(module)
+
+
+def _answer_metadata_query(code: Code, frame: llvm.Value) -> None:
+    """XLA calls a handler once, when it is registered, only to ask for its API version."""
+    builder = code.builder
+    extension = abi.field(code, frame, abi.FRAME_EXTENSION)
+    with code.when(code.index(builder.ptrtoint(extension, I64)).ne(0)):
+        kind = code.index(builder.zext(abi.field(code, extension, abi.EXTENSION_TYPE, I32), I64))
+        with code.when(kind.eq(abi.METADATA_EXTENSION_TYPE)):
+            metadata = abi.field(code, extension, abi.EXTENSION_METADATA)
+            offsets = abi.METADATA_MAJOR, abi.METADATA_MINOR, abi.METADATA_TRAITS
+            for offset, number in zip(offsets, (*abi.API_VERSION, 0), strict=True):
+                builder.store(I32(number), code.offset(metadata, offset))
+            builder.ret(POINTER(None))
+
+
+def _buffer_table(code: Code, frame: llvm.Value, kernel: ir.Kernel) -> llvm.Value:
+    """An array of the data pointers: the inputs', then the outputs'."""
+    groups = (abi.FRAME_ARGUMENTS, kernel.inputs), (abi.FRAME_RESULTS, kernel.outputs)
+    pointers = [
+        abi.field(code, abi.field(code, abi.field(code, frame, group), 8 * i), abi.BUFFER_DATA)
+        for group, buffers in groups
+        for i in range(len(buffers))
+    ]
+    table = code.stack(8 * len(pointers))
+    for index, pointer in enumerate(pointers):
+        code.builder.store(pointer, code.offset(table, index, 8))
+    return table

@@ -1,0 +1,72 @@
+"""Compile a handler's module, load it into this process, and register it with XLA."""
+
+import functools
+import hashlib
+import threading
+
+import jax
+from llvmlite import binding
+
+from cliffless.kernels.cpu.handler import ENTRY_POINT
+from cliffless.kernels.cpu.host import Host
+
+_lock = threading.Lock()
+# XLA cannot forget a handler, so loaded code has to stay for the life of the process.
+_loaded: set[str] = set()
+
+
+def register(module_text: str, host: Host) -> str:
+    """Return the FFI target's name.
+
+    It is a hash of all that decides the machine code. Equal kernels share a target, and an
+    executable in JAX's persistent cache can only ever find the code that it was compiled with.
+    """
+    identity = f"{binding.llvm_version_info} {host}\n{module_text}"
+    name = f"cliffless_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    with _lock:
+        if name not in _loaded:
+            address = _load(name, compile_object(module_text, host))
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
+            _loaded.add(name)
+    return name
+
+
+def compile_object(module_text: str, host: Host) -> bytes:
+    machine = _target_machine(host)
+    with (
+        binding.create_context() as context,
+        binding.parse_assembly(module_text, context) as module,
+    ):
+        module.triple, module.data_layout = host.triple, str(machine.target_data)
+        module.verify()
+        # The schedule has vectorised and interleaved already; this only tidies up.
+        passes = binding.create_new_module_pass_manager()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
+        return machine.emit_object(module)
+
+
+@functools.cache
+def _target_machine(host: Host) -> binding.TargetMachine:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    target = binding.Target.from_triple(host.triple)
+    return target.create_target_machine(
+        host.cpu, host.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _linker() -> binding.LLJIT:
+    linker = binding.create_lljit_compiler()
+    linker._owned = True  # never disposed of: a kernel may still be running when Python exits
+    return linker
+
+
+def _load(name: str, object_code: bytes) -> int:
+    builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+    library = builder.export_symbol(ENTRY_POINT).link(_linker(), name)
+    address = library[ENTRY_POINT]
+    library.detach()
+    return address

@@ -1,0 +1,136 @@
+"""Sharing a range of blocks with XLA's thread pool, in LLVM IR.
+
+The caller claims chunks like any helper, and waits only for chunks that were claimed. So it
+finishes even if the pool is busy and no helper ever starts. A helper may therefore start after
+the call has returned, which is why the job is on the heap and counts its references.
+"""
+
+from llvmlite import ir as llvm
+
+from cliffless.kernels.cpu import abi
+from cliffless.kernels.vectors import I32, I64, POINTER, Code, Vector
+
+_VOID = llvm.VoidType()
+# The job's fields.
+_FUNCTION, _BUFFERS, _BLOCKS, _CHUNK, _CLAIMED, _FINISHED, _REFERENCES = range(0, 56, 8)
+_JOB_BYTES = 56
+
+
+def _define(module: llvm.Module, name: str, *parameters: llvm.Type) -> tuple[llvm.Function, Code]:
+    function = llvm.Function(module, llvm.FunctionType(_VOID, parameters), name)
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    return function, Code(function)
+
+
+def _add(code: Code, job: llvm.Value, field: int, amount: Vector | int) -> Vector:
+    """Add atomically, and return what was there."""
+    value = amount.value if isinstance(amount, Vector) else I64(amount)
+    return code.index(code.builder.atomic_rmw("add", code.offset(job, field), value, "acq_rel"))
+
+
+def _succeeded(code: Code, frame: llvm.Value, error: llvm.Value) -> Vector:
+    success = code.index(code.builder.ptrtoint(error, I64)).eq(0)
+    with code.when(~success):
+        abi.call_api(code, frame, abi.API_ERROR_DESTROY, error, result=_VOID)
+    return success
+
+
+def _emit_drain(module: llvm.Module) -> llvm.Function:
+    """drain(job): run chunks until none is left."""
+    function, code = _define(module, "drain", POINTER)
+    builder, (job,) = code.builder, code.args
+    blocks, chunk = (code.index(abi.field(code, job, name, I64)) for name in (_BLOCKS, _CHUNK))
+    claim = builder.append_basic_block("claim")
+    builder.branch(claim)
+    builder.position_at_end(claim)
+    first = _add(code, job, _CLAIMED, chunk)
+    with code.when(first < blocks):
+        end = (first + chunk).at_most(blocks)
+        run, buffers = abi.field(code, job, _FUNCTION), abi.field(code, job, _BUFFERS)
+        abi.call_pointer(code, run, _VOID, buffers, first.value, end.value)
+        _add(code, job, _FINISHED, end - first)
+        builder.branch(claim)
+    builder.ret_void()
+    return function
+
+
+def _release(code: Code, job: llvm.Value) -> None:
+    with code.when(_add(code, job, _REFERENCES, -1).eq(1)):
+        code.call("free", _VOID, job)
+
+
+def _emit_helper(module: llvm.Module, drain: llvm.Function) -> llvm.Function:
+    function, code = _define(module, "help", POINTER)
+    code.builder.call(drain, code.args)
+    _release(code, code.args[0])
+    code.builder.ret_void()
+    return function
+
+
+def _thread_count(code: Code, frame: llvm.Value) -> Vector:
+    count = code.stack(8)
+    code.builder.store(I64(1), count)  # stays 1 if there is no pool
+    context = abi.field(code, frame, abi.FRAME_CONTEXT)
+    _succeeded(code, frame, abi.call_api(code, frame, abi.API_THREAD_COUNT, context, count))
+    return code.index(abi.field(code, count, 0, I64)).at_least(1)
+
+
+def _wait(code: Code, job: llvm.Value, blocks: Vector) -> None:
+    builder = code.builder
+    poll = builder.append_basic_block("poll")
+    builder.branch(poll)
+    builder.position_at_end(poll)
+    finished = builder.load_atomic(code.offset(job, _FINISHED), "acquire", 8, typ=I64)
+    with code.when(code.index(finished) < blocks):
+        code.call("sched_yield", I32)
+        builder.branch(poll)
+
+
+def run_alone(
+    code: Code, run: llvm.Value, buffers: llvm.Value, blocks: Vector, chunk: Vector
+) -> None:
+    def run_chunk(first: Vector) -> None:
+        end = (first + chunk).at_most(blocks)
+        abi.call_pointer(code, run, _VOID, buffers, first.value, end.value)
+
+    code.loop(0, blocks, run_chunk, step=chunk)
+
+
+def share_function(module: llvm.Module) -> llvm.Function:
+    """share(frame, chunk function, buffers, blocks, smallest chunk, largest chunk)."""
+    if "share" in module.globals:
+        return module.globals["share"]
+    drain = _emit_drain(module)
+    helper = _emit_helper(module, drain)
+    function, code = _define(module, "share", POINTER, POINTER, POINTER, I64, I64, I64)
+    builder, (frame, run, buffers) = code.builder, code.args[:3]
+    blocks, smallest, largest = map(code.index, code.args[3:])
+
+    def divide_up(total: Vector, parts: Vector) -> Vector:
+        return (total + parts - 1) // parts
+
+    threads = _thread_count(code, frame).at_most(blocks // smallest)
+    # Equal chunks, and the same number for each thread.
+    chunk = divide_up(blocks, threads * divide_up(blocks, threads * largest))
+    job = code.call("malloc", POINTER, I64(_JOB_BYTES))
+    with code.when(code.index(builder.ptrtoint(job, I64)).eq(0), likely=False):
+        run_alone(code, run, buffers, blocks, chunk)
+        builder.ret_void()
+    fields = (run, buffers, blocks.value, chunk.value, I64(0), I64(0), threads.value)
+    for index, value in enumerate(fields):
+        builder.store(value, code.offset(job, index, 8))
+
+    def ask_for_help(_: Vector) -> None:
+        context = abi.field(code, frame, abi.FRAME_CONTEXT)
+        error = abi.call_api(code, frame, abi.API_SCHEDULE, context, helper, job)
+        with code.when(~_succeeded(code, frame, error)):
+            _add(code, job, _REFERENCES, -1)
+
+    with code.when(threads > 1):
+        code.loop(1, threads, ask_for_help)
+    builder.call(drain, [job])
+    _wait(code, job, blocks)
+    _release(code, job)
+    builder.ret_void()
+    return function

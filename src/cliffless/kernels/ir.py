@@ -1,0 +1,180 @@
+"""The loop and buffer IR that every target's schedule starts from.
+
+A kernel is a list of nests. A nest is a scalar program that runs once for each lane, in any order
+or all at once. Its statements are in SSA form, and reach memory through affine addresses.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
+BFLOAT16, FLOAT32, FLOAT64 = np.dtype(jnp.bfloat16), np.dtype(np.float32), np.dtype(np.float64)
+FLOATS = (BFLOAT16, FLOAT32, FLOAT64)
+INTEGERS = tuple(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
+DTYPES = (BOOL, *INTEGERS, *FLOATS)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    dtype: np.dtype
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """An index that runs from 0 to `extent`: one of a nest's lane axes, or a loop's counter."""
+
+    extent: int
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A scalar that one statement defines."""
+
+    dtype: np.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    dtype: np.dtype
+    number: bool | int | float
+
+
+Operand: TypeAlias = Value | Constant
+
+
+@dataclass(frozen=True)
+class Affine:
+    """offset + Σ factor × symbol. A symbol that is a `Value` is an int64 shared by all lanes."""
+
+    offset: int = 0
+    terms: tuple[tuple[Axis | Value, int], ...] = ()
+
+    @classmethod
+    def of(cls, symbol: Axis | Value) -> "Affine":
+        return cls(0, ((symbol, 1),))
+
+    def __add__(self, other: "Affine | int") -> "Affine":
+        if not isinstance(other, Affine):
+            return Affine(self.offset + int(other), self.terms)
+        factors = dict(self.terms)
+        for symbol, factor in other.terms:
+            factors[symbol] = factors.get(symbol, 0) + factor
+        return Affine(self.offset + other.offset, tuple(t for t in factors.items() if t[1]))
+
+    def __mul__(self, scale: int) -> "Affine":
+        terms = tuple((symbol, factor * int(scale)) for symbol, factor in self.terms)
+        return Affine(self.offset * int(scale), terms if scale else ())
+
+    def factor(self, symbol: Axis | Value) -> int:
+        return dict(self.terms).get(symbol, 0)
+
+
+@dataclass(frozen=True)
+class Compute:
+    result: Value
+    op: str  # a key of `scalar.EMITTERS`
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Position:
+    """The value of an index, as an int64."""
+
+    result: Value
+    address: Affine
+
+
+@dataclass(frozen=True)
+class Load:
+    result: Value
+    buffer: Buffer
+    address: Affine
+
+
+@dataclass(frozen=True)
+class Store:
+    value: Operand
+    buffer: Buffer
+    address: Affine
+
+
+@dataclass(frozen=True)
+class Carry:
+    """`current` starts as `initial` and becomes `next` after each step. It outlives the loop."""
+
+    current: Value
+    initial: Operand
+    next: Operand
+
+
+@dataclass(frozen=True)
+class Loop:
+    counter: Axis
+    carries: tuple[Carry, ...]
+    body: tuple["Statement", ...]
+
+
+Statement: TypeAlias = Compute | Position | Load | Store | Loop
+
+
+@dataclass(frozen=True)
+class Nest:
+    lanes: tuple[Axis, ...]
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`in_place` maps an input to the output that is allowed to share its memory."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    nests: tuple[Nest, ...]
+    in_place: dict[int, int] = field(default_factory=dict)
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, those inside loops included, in order."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop):
+            yield from walk(statement.body)
+
+
+def values_read(statement: Statement) -> list[Value]:
+    """What the statement itself reads: for a loop, not what its body does."""
+    read: list[Operand | Axis]
+    if isinstance(statement, Compute):
+        read = list(statement.operands)
+    elif isinstance(statement, Loop):
+        read = [operand for carry in statement.carries for operand in (carry.initial, carry.next)]
+    else:
+        read = [symbol for symbol, _ in statement.address.terms]
+        read += [statement.value] if isinstance(statement, Store) else []
+    return [operand for operand in read if isinstance(operand, Value)]
+
+
+def varying_along(body: Sequence[Statement], axes: Sequence[Axis]) -> set[Value]:
+    """The values that may differ between lanes along these axes."""
+    varying: set[Value] = set()
+    count = -1
+    while count != len(varying):  # a carry can feed statements that come before it
+        count = len(varying)
+        for statement in walk(body):
+            if isinstance(statement, Loop):
+                varying.update(
+                    carry.current
+                    for carry in statement.carries
+                    if carry.initial in varying or carry.next in varying
+                )
+            elif isinstance(statement, Compute):
+                if not varying.isdisjoint(statement.operands):
+                    varying.add(statement.result)
+            elif not isinstance(statement, Store) and any(map(statement.address.factor, axes)):
+                varying.add(statement.result)
+    return varying

@@ -1,0 +1,170 @@
+"""Transcendental functions for float32 and float64, inlined so that they vectorise.
+
+LLVM would leave these as one library call per lane. They need a fused multiply-add, and treat
+denormals as zero, as XLA's CPU runtime does. docs/numerics.md lists the tested error bounds.
+"""
+
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy as np
+
+from cliffless.kernels import coefficients
+from cliffless.kernels.vectors import Vector
+
+_LN2 = Fraction(Decimal("0.69314718055994530941723212145817656807550013436025525412"))
+_HALF_PI = Fraction(Decimal("1.57079632679489661923132169163975144209858469968755291049"))
+
+# Past these, the three-part reduction loses accuracy and the C library takes over.
+_LARGEST_REDUCED_ANGLE = {32: 2.0**16, 64: 2.0**30}
+
+
+def _parts(constant: Fraction, like: Vector, count: int) -> list[float]:
+    """Floats whose sum is the constant, each taking up what the ones before it left."""
+    parts: list[float] = []
+    for _ in range(count):
+        parts.append(float(like.dtype.type(float(constant - sum(map(Fraction, parts))))))
+    return parts
+
+
+def _polynomial(x: Vector, terms: Sequence[float]) -> Vector:
+    total = x.lift(terms[-1])
+    for term in reversed(terms[:-1]):
+        total = total.fma(x, term)
+    return total
+
+
+def _round_product(x: Vector, factor: float, bias: int = 0) -> tuple[Vector, Vector]:
+    """n = round(x × factor), as a float, and an integer whose low bits are those of n + bias.
+
+    Adding 1.5 × 2^mantissa pushes the fraction out of the float.
+    """
+    magic = 1.5 * 2.0 ** np.finfo(x.dtype).nmant + bias
+    shifted = x.fma(factor, magic)
+    return shifted - magic, shifted.bits()
+
+
+def _power_of_two(biased_exponent: Vector, like: Vector) -> Vector:
+    return (biased_exponent << np.finfo(like.dtype).nmant).viewed(like.dtype)
+
+
+def _reduced_expm1(x: Vector, bias: int) -> tuple[Vector, Vector]:
+    """With x = n ln 2 + r: exp(r) - 1, and the integer n + bias."""
+    n, exponent = _round_product(x, float(1 / _LN2), bias)
+    high, low = _parts(_LN2, x, 2)
+    r = n.fma(-low, n.fma(-high, x))
+    return (r * r).fma(_polynomial(r, coefficients.EXP[x.bit_count]), r), exponent
+
+
+def exp(x: Vector) -> Vector:
+    largest = np.finfo(x.dtype).maxexp
+    limit = (largest + 2) * math.log(2)
+    fraction, exponent = _reduced_expm1(x.at_most(limit).at_least(-1.25 * limit), 2 * (largest - 1))
+    # Two factors, because 2^n itself overflows just before exp(x) does.
+    half = exponent >> 1
+    scale = _power_of_two(half, x)
+    return fraction.fma(scale, scale) * _power_of_two(exponent - half, x)
+
+
+def expm1(x: Vector) -> Vector:
+    info = np.finfo(x.dtype)
+    clamped = x.at_most((info.maxexp + 0.25) * math.log(2)).at_least(-40)
+    fraction, exponent = _reduced_expm1(clamped, info.maxexp - 2)
+    half_scale = _power_of_two(exponent, x)  # halved for the same reason as in `exp`
+    result = fraction.fma(half_scale, half_scale - 0.5) * 2
+    return (abs(x) < float(info.eps) / 4).select(x, result)
+
+
+def _log(x: Vector, correction: Vector | float) -> Vector:
+    """log(x) + correction, where the correction is below the last place of the result."""
+    info, integers = np.finfo(x.dtype), x.bits()
+    one, root_half = (int(x.dtype.type(v).view(integers.dtype)) for v in (1, math.sqrt(0.5)))
+    # x = 2^n (1 + f), with 1 + f between √½ and √2.
+    moved = integers + (one - root_half)
+    f = ((moved & ((1 << info.nmant) - 1)) + root_half).viewed(x.dtype) - 1
+    whole = 2.0**info.nmant  # its last place is 1, so OR-ing in an integer adds it
+    n = ((moved >> info.nmant) | x.lift(whole).bits()).viewed(x.dtype) - (whole + info.maxexp - 1)
+
+    s = f / (f + 2)
+    z, half_square = s * s, f * f * 0.5
+    high, low = _parts(_LN2, x, 2)
+    series = z.fma(_polynomial(z, coefficients.LOG[x.bit_count]), half_square)
+    result = n.fma(high, f - (half_square - s.fma(series, n.fma(low, correction))))
+
+    result = (x < math.inf).select(result, x)
+    return (x < 0).select(math.nan, (x < float(info.tiny)).select(-math.inf, result))
+
+
+def log(x: Vector) -> Vector:
+    return _log(x, 0.0)
+
+
+def log1p(x: Vector) -> Vector:
+    rounded = x + 1
+    return x.eq(0).select(x, _log(rounded, (x - (rounded - 1)) / rounded))
+
+
+def _sine(x: Vector, quarter_turns: int, library_name: str) -> Vector:
+    """sin(x + quarter_turns × π/2)."""
+    n, quadrant = _round_product(x, float(1 / _HALF_PI), quarter_turns)
+    first, second, third = _parts(_HALF_PI, x, 3)
+    exact = n.fma(-first, x)
+    r = n.fma(-second, exact)
+    r_low = n.fma(-third, n.fma(-second, exact - r))
+
+    z = r * r
+    sine = r + (r * z).fma(_polynomial(z, coefficients.SIN[x.bit_count]), r_low)
+    cosine_tail = (z * z).fma(_polynomial(z, coefficients.COS[x.bit_count]), -(r * r_low))
+    cosine = z.fma(-0.5, cosine_tail) + 1
+    chosen = (quadrant & 1).eq(0).select(sine, cosine)
+    result = (chosen.bits() ^ ((quadrant & 2) << (x.bit_count - 2))).viewed(x.dtype)
+
+    builder = x.code.builder
+    huge = abs(x) > _LARGEST_REDUCED_ANGLE[x.bit_count]
+    usual_block = builder.block
+    with x.code.when(huge.any(), likely=False):
+        mended, rare_block = huge.select(x.libm(library_name), result), builder.block
+    merged = builder.phi(result.value.type)
+    merged.add_incoming(result.value, usual_block)
+    merged.add_incoming(mended.value, rare_block)
+    return x.like(merged)
+
+
+def sin(x: Vector) -> Vector:
+    return x.eq(0).select(x, _sine(x, 0, "sin"))  # keeps the sign of zero
+
+
+def cos(x: Vector) -> Vector:
+    return _sine(x, 1, "cos")
+
+
+def _odd_rational(
+    x: Vector, limit: float, above: Sequence[float], below: Sequence[float]
+) -> Vector:
+    """x P(x²) / Q(x²) for a function that rises to ±1, and rounds to it past ±limit."""
+    size = abs(x)
+    z = size * size
+    ratio = size * _polynomial(z, above) / _polynomial(z, below)
+    return (size > limit).select(1, ratio.at_most(1)).intrinsic("copysign", x)
+
+
+def tanh(x: Vector) -> Vector:
+    if x.bit_count == 32:
+        return _odd_rational(x, 9.01, coefficients.TANH_P[32], coefficients.TANH_Q[32])
+    grown = expm1(abs(x).at_most(20) * 2)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def erf(x: Vector) -> Vector:
+    if x.bit_count == 32:
+        return _odd_rational(x, 3.91, coefficients.ERF_P[32], coefficients.ERF_Q[32])
+    size = abs(x).at_most(6)
+    square = size * size
+    near = size.fma(_polynomial(square, coefficients.ERF_NEAR[64]), size)
+    above, below = (
+        _polynomial(size, c[64]) for c in (coefficients.ERF_FAR_P, coefficients.ERF_FAR_Q)
+    )
+    far = exp(-square).fma(-(above / below), 1)
+    return (size < 1).select(near, far).intrinsic("copysign", x)

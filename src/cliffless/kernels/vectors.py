@@ -1,0 +1,313 @@
+"""Typed LLVM values with operators. One of any width is written as if it were a scalar."""
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir as llvm
+
+from cliffless.kernels.ir import BFLOAT16, BOOL, FLOAT64, FLOATS, INT64
+
+I8, I32, I64, POINTER = llvm.IntType(8), llvm.IntType(32), llvm.IntType(64), llvm.PointerType()
+Number: TypeAlias = bool | int | float
+
+
+def register_type(dtype: np.dtype, width: int) -> llvm.Type:
+    """A bfloat16 is held as the float32 of the same value, and a boolean as one bit."""
+    if dtype in FLOATS:
+        element = llvm.DoubleType() if dtype == FLOAT64 else llvm.FloatType()
+    else:
+        element = llvm.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+    return element if width == 1 else llvm.VectorType(element, width)
+
+
+def unsigned(bits: int) -> np.dtype:
+    return np.dtype(f"u{bits // 8}")
+
+
+class Spelled(llvm.Value):  # type: ignore[misc]
+    """An operand in LLVM's own syntax, for what llvmlite cannot write: splats and opaque callees."""
+
+    def __init__(self, type: llvm.Type, text: str) -> None:
+        self.type, self._text = type, text
+
+    def get_reference(self) -> str:
+        return self._text
+
+    def __str__(self) -> str:
+        return f"{self.type} {self._text}"
+
+
+class Code:
+    """The body of one LLVM function, while it is written."""
+
+    def __init__(self, function: llvm.Function) -> None:
+        entry, start = function.append_basic_block("entry"), function.append_basic_block("start")
+        self._entry = llvm.IRBuilder(entry)
+        self._entry.position_before(self._entry.branch(start))
+        self.builder = llvm.IRBuilder(start)
+        self.args = function.args
+
+    def constant(self, number: Number, dtype: np.dtype = INT64, width: int = 1) -> "Vector":
+        if dtype in FLOATS:
+            exact = float(number) if dtype == FLOAT64 else float(np.float32(number))
+            text = f"0x{struct.pack('>d', exact).hex()}"
+        else:
+            text = str(int(number))
+        if width > 1:
+            text = f"splat ({register_type(dtype, 1)} {text})"
+        return Vector(self, Spelled(register_type(dtype, width), text), dtype, width)
+
+    def index(self, value: "llvm.Value | int") -> "Vector":
+        return self.constant(value) if isinstance(value, int) else Vector(self, value, INT64, 1)
+
+    def stack(self, size: int) -> llvm.Value:
+        """Scratch bytes that last for the call."""
+        slot = self._entry.alloca(llvm.ArrayType(I8, max(size, 1)))
+        slot.align, slot.type = 64, POINTER
+        return slot
+
+    def offset(self, pointer: llvm.Value, offset: "Vector | int", itemsize: int = 1) -> llvm.Value:
+        index = offset.value if isinstance(offset, Vector) else I64(offset)
+        return self.builder.gep(pointer, [index], source_etype=llvm.IntType(8 * itemsize))
+
+    def call(self, name: str, result: llvm.Type, *args: llvm.Value) -> llvm.Value:
+        """Call an intrinsic or a C function, and declare it if that has not been done."""
+        module = self.builder.module
+        if name not in module.globals:
+            llvm.Function(module, llvm.FunctionType(result, [arg.type for arg in args]), name)
+        return self.builder.call(module.globals[name], args)
+
+    def load(self, pointer: llvm.Value, dtype: np.dtype, width: int = 1) -> "Vector":
+        stored = unsigned(8 * dtype.itemsize) if dtype in (BOOL, BFLOAT16) else dtype
+        value = self.builder.load(pointer, typ=register_type(stored, width), align=dtype.itemsize)
+        loaded = Vector(self, value, stored, width)
+        if dtype == BOOL:
+            return loaded.ne(0)
+        return (loaded.resized(unsigned(32)) << 16).viewed(dtype) if dtype == BFLOAT16 else loaded
+
+    def store(self, vector: "Vector", pointer: llvm.Value) -> None:
+        if vector.dtype == BOOL:
+            vector = vector.resized(unsigned(8))
+        elif vector.dtype == BFLOAT16:
+            vector = (vector.bits() >> 16).resized(unsigned(16))
+        self.builder.store(vector.value, pointer, align=vector.dtype.itemsize)
+
+    def loop(
+        self,
+        start: "Vector | int",
+        stop: "Vector | int",
+        body: "Callable[..., Sequence[Vector] | None]",
+        state: "Sequence[Vector]" = (),
+        step: "Vector | int" = 1,
+    ) -> "list[Vector]":
+        """`state = body(index, *state)` over a range that is not empty. Returns the last state."""
+        builder, before = self.builder, self.builder.block
+        head, after = builder.append_basic_block("loop"), builder.append_basic_block("done")
+        builder.branch(head)
+        builder.position_at_end(head)
+        initial = [start if isinstance(start, Vector) else self.constant(start), *state]
+        index, *current = (old.like(builder.phi(old.value.type)) for old in initial)
+        final = list(body(index, *current) or ())
+        following = index + step
+        for phi, first, later in zip([index, *current], initial, [following, *final], strict=True):
+            phi.value.add_incoming(first.value, before)
+            phi.value.add_incoming(later.value, builder.block)
+        builder.cbranch((following < stop).value, head, after)
+        builder.position_at_end(after)
+        return final
+
+    @contextlib.contextmanager
+    def when(self, condition: "Vector", *, likely: bool | None = None) -> Iterator[None]:
+        with self.builder.if_then(condition.value, likely=likely):
+            yield
+
+    def assemble(
+        self, dtype: np.dtype, width: int, element: "Callable[[Vector], Vector]"
+    ) -> "Vector":
+        """The vector of `element(lane)`. A loop through memory keeps the code small."""
+        if width == 1:
+            return element(self.constant(0))
+        slot = self.stack(width * dtype.itemsize)
+        self.loop(0, width, lambda i: self.store(element(i), self.offset(slot, i, dtype.itemsize)))
+        return self.load(slot, dtype, width)
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """`width` lanes of one dtype. Float operators round once each: nothing is fused unasked."""
+
+    code: Code
+    value: llvm.Value
+    dtype: np.dtype
+    width: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
+    @property
+    def is_signed(self) -> bool:
+        return self.dtype.kind == "i"
+
+    @property
+    def bit_count(self) -> int:
+        """The size of one lane in a register."""
+        return {BOOL: 1, BFLOAT16: 32}.get(self.dtype, 8 * self.dtype.itemsize)
+
+    def like(self, value: llvm.Value, dtype: np.dtype | None = None) -> "Vector":
+        return Vector(self.code, value, self.dtype if dtype is None else dtype, self.width)
+
+    def lift(self, other: "Vector | Number") -> "Vector":
+        if isinstance(other, Vector):
+            return other
+        return self.code.constant(other, self.dtype, self.width)
+
+    def broadcast(self, width: int) -> "Vector":
+        if self.width == width:
+            return self
+        builder, empty = self.code.builder, register_type(self.dtype, width)(llvm.Undefined)
+        first = builder.insert_element(empty, self.value, I32(0))
+        spread = builder.shuffle_vector(first, empty, llvm.VectorType(I32, width)(None))
+        return Vector(self.code, spread, self.dtype, width)
+
+    def cast(self, instruction: str, dtype: np.dtype) -> "Vector":
+        target = register_type(dtype, self.width)
+        return self.like(getattr(self.code.builder, instruction)(self.value, target), dtype)
+
+    def viewed(self, dtype: np.dtype) -> "Vector":
+        """The same register bits as another dtype."""
+        return self.cast("bitcast", dtype)
+
+    def bits(self) -> "Vector":
+        return self.viewed(unsigned(self.bit_count))
+
+    def resized(self, dtype: np.dtype) -> "Vector":
+        """An integer or boolean extended or truncated to an integer dtype."""
+        if 8 * dtype.itemsize < self.bit_count:
+            return self.cast("trunc", dtype)
+        return self.cast("sext" if self.is_signed else "zext", dtype)
+
+    def intrinsic(self, name: str, *others: "Vector | Number") -> "Vector":
+        lanes = f"v{self.width}" if self.width > 1 else ""
+        full_name = f"llvm.{name}.{lanes}{'f' if self.is_float else 'i'}{self.bit_count}"
+        args = [self.value, *(self.lift(other).value for other in others)]
+        return self.like(self.code.call(full_name, self.value.type, *args))
+
+    def lanes(self) -> "Callable[[Vector], Vector]":
+        """A reader of single lanes, by a run-time index."""
+        if self.width == 1:
+            return lambda _: self
+        code, itemsize = self.code, self.dtype.itemsize
+        slot = code.stack(self.width * itemsize)
+        code.store(self, slot)
+        return lambda lane: code.load(code.offset(slot, lane, itemsize), self.dtype)
+
+    def libm(self, name: str, *others: "Vector") -> "Vector":
+        """Call the C library once per lane."""
+        code, readers = self.code, [vector.lanes() for vector in (self, *others)]
+        name += "" if self.dtype == FLOAT64 else "f"
+
+        def element(lane: Vector) -> Vector:
+            args = [read(lane).value for read in readers]
+            return Vector(code, code.call(name, args[0].type, *args), self.dtype, 1)
+
+        return code.assemble(self.dtype, self.width, element)
+
+    def any(self) -> "Vector":
+        if self.width == 1:
+            return self
+        name = f"llvm.vector.reduce.or.v{self.width}i1"
+        return Vector(self.code, self.code.call(name, llvm.IntType(1), self.value), BOOL, 1)
+
+    def select(self, if_true: "Vector | Number", if_false: "Vector | Number") -> "Vector":
+        model: Any = if_true if isinstance(if_true, Vector) else if_false
+        choices = model.lift(if_true).value, model.lift(if_false).value
+        return model.like(self.code.builder.select(self.value, *choices))
+
+    def at_most(self, limit: "Vector | Number") -> "Vector":
+        """A NaN passes through, and the whole is one instruction."""
+        return (self > limit).select(limit, self)
+
+    def at_least(self, limit: "Vector | Number") -> "Vector":
+        return (self < limit).select(limit, self)
+
+    def fma(self, factor: "Vector | Number", addend: "Vector | Number") -> "Vector":
+        return self.intrinsic("fma", factor, addend)
+
+    def binary(self, instruction: str, other: "Vector | Number", *flags: str) -> "Vector":
+        emit = getattr(self.code.builder, instruction)
+        return self.like(emit(self.value, self.lift(other).value, flags=flags))
+
+    def compare(self, relation: str, other: "Vector | Number") -> "Vector":
+        builder = self.code.builder
+        if self.is_float:
+            emit = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
+        else:
+            emit = builder.icmp_signed if self.is_signed else builder.icmp_unsigned
+        return self.like(emit(relation, self.value, self.lift(other).value), BOOL)
+
+    def eq(self, other: "Vector | Number") -> "Vector":
+        return self.compare("==", other)
+
+    def ne(self, other: "Vector | Number") -> "Vector":
+        return self.compare("!=", other)
+
+    def __lt__(self, other: "Vector | Number") -> "Vector":
+        return self.compare("<", other)
+
+    def __gt__(self, other: "Vector | Number") -> "Vector":
+        return self.compare(">", other)
+
+    def __ge__(self, other: "Vector | Number") -> "Vector":
+        return self.compare(">=", other)
+
+    def __add__(self, other: "Vector | Number") -> "Vector":
+        return self.binary("fadd" if self.is_float else "add", other)
+
+    def __sub__(self, other: "Vector | Number") -> "Vector":
+        return self.binary("fsub" if self.is_float else "sub", other)
+
+    def __rsub__(self, other: Number) -> "Vector":
+        return self.lift(other) - self
+
+    def __mul__(self, other: "Vector | Number") -> "Vector":
+        return self.binary("fmul" if self.is_float else "mul", other)
+
+    def __truediv__(self, other: "Vector | Number") -> "Vector":
+        return self.binary("fdiv", other)
+
+    def __floordiv__(self, other: "Vector | Number") -> "Vector":
+        """For indices, which are never negative."""
+        return self.binary("udiv", other)
+
+    def __mod__(self, other: "Vector | Number") -> "Vector":
+        return self.binary("urem", other)
+
+    def __and__(self, other: "Vector | Number") -> "Vector":
+        return self.binary("and_", other)
+
+    def __or__(self, other: "Vector | Number") -> "Vector":
+        return self.binary("or_", other)
+
+    def __xor__(self, other: "Vector | Number") -> "Vector":
+        return self.binary("xor", other)
+
+    def __lshift__(self, other: "Vector | Number") -> "Vector":
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: "Vector | Number") -> "Vector":
+        """Logical, whatever the dtype."""
+        return self.binary("lshr", other)
+
+    def __invert__(self) -> "Vector":
+        return self ^ (1 if self.dtype == BOOL else -1)
+
+    def __neg__(self) -> "Vector":
+        return self.like(self.code.builder.fneg(self.value)) if self.is_float else 0 - self
+
+    def __abs__(self) -> "Vector":
+        return self.intrinsic("fabs") if self.is_float else (self < 0).select(-self, self)

@@ -1,0 +1,61 @@
+"""The `kernel` pass: a scan over independent lanes becomes one generated function.
+
+    scan(lambda h, x: (tanh(x + w * h),) * 2, h0, xs)   ->   cliffless_kernel(w, h0, xs)
+
+`plan` lists the preconditions.
+"""
+
+import math
+
+from cliffless.compat.jaxprs import Eqn, Jaxpr, with_eqns
+from cliffless.compat.kernel_call import kernel_call
+from cliffless.ir.context import Context
+from cliffless.ir.dataflow import live_eqns
+from cliffless.ir.findings import Declined, Finding
+from cliffless.ir.scans import Scan
+from cliffless.ir.sources import source_of
+from cliffless.kernels.cpu import loader
+from cliffless.kernels.cpu.handler import handler_module
+from cliffless.kernels.cpu.host import host
+from cliffless.passes.forms import unrolling_is_a_cliff
+from cliffless.passes.kernel.plan import Plan, plan_kernel
+from cliffless.passes.kernel.surroundings import Neighbourhood
+
+
+def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
+    scans = [Scan(eqn) for eqn in jaxpr.eqns if eqn.primitive.name == "scan"]
+    # A short unrolled scan is straight-line code, which XLA fuses with its neighbours.
+    scans = [scan for scan in scans if not scan.fully_unrolled or unrolling_is_a_cliff(scan)]
+    if not scans:
+        return jaxpr, []
+    neighbourhood = Neighbourhood(jaxpr, context)
+    calls: dict[Eqn, Eqn] = {}
+    findings = []
+    for scan in scans:
+        try:
+            plan = plan_kernel(scan, neighbourhood.around(scan), context)
+        except Declined as reason:
+            findings.append(Finding("kernel", False, source_of([scan.eqn]), str(reason)))
+            continue
+        target = loader.register(handler_module(plan.kernel, plan.schedules), host())
+        calls[scan.eqn] = kernel_call(
+            target, plan.inputs, plan.outputs, plan.kernel.in_place, like=scan.eqn
+        )
+        neighbourhood.written_by_kernel(plan.outputs)
+        findings.append(Finding("kernel", True, source_of([scan.eqn]), _describe(scan, plan)))
+    if not calls:
+        return jaxpr, findings
+    # A transpose whose result a kernel now writes has to go.
+    written = {var for call in calls.values() for var in call.outvars}
+    eqns = [
+        calls.get(eqn, eqn) for eqn in jaxpr.eqns if eqn in calls or written.isdisjoint(eqn.outvars)
+    ]
+    return with_eqns(jaxpr, live_eqns(eqns, jaxpr.outvars)), findings
+
+
+def _describe(scan: Scan, plan: Plan) -> str:
+    lanes = sum(math.prod(axis.extent for axis in nest.lanes) for nest in plan.kernel.nests)
+    threads = ", on XLA's thread pool" if any(s.is_threaded for s in plan.schedules) else ""
+    return (
+        f"{scan.length} steps over {lanes} lane{'s' * (lanes != 1)} run as one CPU kernel{threads}"
+    )

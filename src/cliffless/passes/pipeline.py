@@ -1,0 +1,75 @@
+"""Run the passes in order, and fall back to stock when one fails."""
+
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from cliffless.compat import hook, jaxprs
+from cliffless.compat.jaxprs import Jaxpr
+from cliffless.compat.tags import Lowering
+from cliffless.ir.atoms import shape_of
+from cliffless.ir.context import program_context
+from cliffless.ir.findings import CliffWarning, Finding
+from cliffless.ir.sources import source_of
+from cliffless.ir.walk import Pass, apply_everywhere
+from cliffless.passes import PASS_NAMES, kernel, reroll
+
+PASSES: dict[str, Pass] = dict(zip(PASS_NAMES, (reroll.run, kernel.run), strict=True))
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The rewriter that a tagged function carries.
+
+    `observer` is told the findings and the seconds that the passes took.
+    """
+
+    disabled: frozenset[str] = frozenset()
+    strict: bool = False
+    observer: Callable[[list[Finding], float], None] | None = None
+
+    def __post_init__(self) -> None:
+        hook.attach()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Through the constructor, so that the hook is attached in the process that unpickles.
+        return Pipeline, (self.disabled, self.strict, self.observer)
+
+    def rewrite(self, jaxpr: Jaxpr, lowering: Lowering) -> Jaxpr:
+        started = time.perf_counter()
+        result, findings = self._run_passes(jaxpr, lowering)
+        if self.observer is not None:
+            self.observer(list(dict.fromkeys(findings)), time.perf_counter() - started)
+        return result
+
+    def failed(self, stage: str, error: Exception) -> None:
+        if self.strict:
+            raise error
+        warnings.warn(
+            f"cliffless: {stage} failed and was skipped ({type(error).__name__}: {error}). "
+            "Results are unaffected. Set CLIFFLESS=strict to see the traceback.",
+            CliffWarning,
+            stacklevel=2,
+        )
+
+    def _run_passes(self, jaxpr: Jaxpr, lowering: Lowering) -> tuple[Jaxpr, list[Finding]]:
+        names = [name for name in PASSES if name not in self.disabled]
+        if any(jax.export.is_symbolic_dim(size) for var in jaxpr.invars for size in shape_of(var)):
+            reason = "the shapes are symbolic, so costs cannot be compared"
+            return jaxpr, [Finding(name, False, source_of(jaxpr.eqns), reason) for name in names]
+        context = program_context(jaxpr, lowering, self.disabled)
+        current = live = jaxprs.without_dead_code(jaxpr)
+        findings: list[Finding] = []
+        for name in names:
+            try:
+                current, found = apply_everywhere(name, PASSES[name], current, context)
+            except Exception as error:
+                self.failed(f"the pass {name!r}", error)
+                detail = f"the pass failed ({type(error).__name__}: {error})"
+                found = [Finding(name, False, source_of(jaxpr.eqns), detail)]
+            findings += found
+        return jaxpr if current is live else current, findings

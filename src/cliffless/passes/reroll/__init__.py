@@ -1,0 +1,85 @@
+"""The `reroll` pass: an unrolled loop becomes a scan, so that XLA compiles its step once.
+
+    for t in range(n): h = f(h, x[t]); ys.append(h)   ->   scan(f, h, x)
+    scan(f, h, x, unroll=True)                        ->   scan(f, h, x, unroll=k)
+
+Preconditions:
+1. The same operations repeat, wired alike, often enough to be slow to compile (`candidates`).
+2. They have no effects, and work on arrays under one mesh and configuration (`writer`).
+3. No step reads along an axis that may be sharded (`reads`).
+4. The rolled loop is not slower (`forms`), and needs little more memory (`attempt`).
+"""
+
+from cliffless.compat.jaxprs import Jaxpr, with_eqns
+from cliffless.ir.context import Context
+from cliffless.ir.findings import Declined, Finding
+from cliffless.ir.scans import Scan
+from cliffless.ir.sources import source_of
+from cliffless.passes.forms import unrolling_is_a_cliff
+from cliffless.passes.reroll.attempt import choose_tile, roll
+from cliffless.passes.reroll.candidates import choose_loops, repeats_in
+from cliffless.passes.reroll.wiring import Loop, Wiring
+
+_ROUNDS = 3  # each can roll the scans of the one before into an outer loop
+_ATTEMPTS = 6
+
+
+def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
+    findings: list[Finding] = []
+    for _ in range(_ROUNDS):
+        before, jaxpr = jaxpr, _roll_python_loops(jaxpr, context, findings)
+        if jaxpr is before:
+            break
+    return _retile_scans(jaxpr, context, findings), findings
+
+
+def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
+    repeats = repeats_in(jaxpr.eqns)
+    if not repeats:
+        return jaxpr
+    wiring = Wiring(jaxpr)
+
+    def report(loop: Loop, applied: bool, detail: str) -> None:
+        size = f"{loop.steps} steps of {loop.period} equation{'s' * (loop.period != 1)}"
+        source = source_of(wiring.step(loop, loop.steps // 2))
+        findings.append(Finding("reroll", applied, source, f"{size} {detail}"))
+
+    # Declining one loop changes what its neighbours cost, so start again without it.
+    declined: set[Loop] = set()
+    for _ in range(_ATTEMPTS):
+        loops = choose_loops(wiring, repeats, declined)
+        if not loops:
+            return jaxpr
+        attempt = roll(jaxpr, wiring, loops, context)
+        if not attempt.declined:
+            for loop, tile in attempt.tiles.items():
+                report(loop, True, _became_a_scan(tile))
+            return with_eqns(jaxpr, attempt.eqns)
+        for loop, reason in attempt.declined.items():
+            report(loop, False, f"stay unrolled: {reason}")
+        declined.update(attempt.declined)
+    for loop in choose_loops(wiring, repeats, declined):
+        report(loop, False, "stay unrolled: they depend on too many loops that were declined")
+    return jaxpr
+
+
+def _retile_scans(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
+    eqns, changed = list(jaxpr.eqns), False
+    for index, eqn in enumerate(eqns):
+        scan = Scan(eqn)
+        if eqn.primitive.name == "scan" and scan.fully_unrolled and unrolling_is_a_cliff(scan):
+            subject, source = f"{scan.length} unrolled steps", source_of([eqn])
+            try:
+                tile = choose_tile(scan, context)
+            except Declined as reason:
+                findings.append(Finding("reroll", False, source, f"{subject} stay so: {reason}"))
+            else:
+                findings.append(
+                    Finding("reroll", True, source, f"{subject} {_became_a_scan(tile)}")
+                )
+                eqns[index], changed = scan.with_unroll(tile), True
+    return with_eqns(jaxpr, eqns) if changed else jaxpr
+
+
+def _became_a_scan(tile: int) -> str:
+    return "became one scan" + (f", tiled with unroll={tile}" if tile > 1 else "")

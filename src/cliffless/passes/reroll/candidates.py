@@ -1,0 +1,107 @@
+"""Which loops of a jaxpr are worth rolling, without overlap."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from cliffless.compat.jaxprs import Eqn
+from cliffless.cost.effort import effort_of
+from cliffless.ir.atoms import bytes_of
+from cliffless.ir.compare import Structure
+from cliffless.ir.primitives import only_reshapes
+from cliffless.ir.windows import cuts_windows
+from cliffless.passes.forms import FEWEST_STEPS, is_compile_cliff
+from cliffless.passes.reroll.repeats import Repeat, find_repeats
+from cliffless.passes.reroll.wiring import Loop, Wiring
+from cliffless.passes.reroll.writer import MOST_CAPTURES
+
+_LONG_STEP = 256  # equations
+_MOST_UNUSED_BYTES = 512 * 1024
+
+
+def repeats_in(eqns: Sequence[Eqn]) -> list[Repeat]:
+    """The repeats, in the order in which they get to claim equations.
+
+    An outer loop goes first, so that one kernel can run it all. If its step is long, the loops
+    inside go first instead, and it is found again in the next round.
+    """
+    if len(eqns) < FEWEST_STEPS:
+        return []
+    structure = Structure()
+    tokens = np.array([structure.operation(eqn, any_offset=True) for eqn in eqns])
+    repeats = find_repeats(tokens, FEWEST_STEPS)
+    return sorted(repeats, key=lambda r: (r.period > _LONG_STEP, r.start - r.stop, r.start))
+
+
+def choose_loops(
+    wiring: Wiring, repeats: Sequence[Repeat], declined: Collection[Loop]
+) -> list[Loop]:
+    """Loops in program order. One that was declined leaves its equations to the loops inside it."""
+    taken = np.zeros(len(wiring.eqns), bool)
+    chosen = []
+    for repeat in repeats:
+        for piece in _free_pieces(repeat, taken):
+            if _only_moves_data(wiring, piece):
+                continue
+            effort = effort_of(wiring.step(piece))
+            if not is_compile_cliff(effort, piece.count, piece.period):
+                continue
+            for whole in wiring.loops_in(piece):
+                for loop in _without_sparse_escapes(wiring, whole):
+                    if loop not in declined and _is_cliff(wiring, loop):
+                        chosen.append(loop)
+                        taken[loop.start : loop.stop] = True
+    return sorted(chosen, key=lambda loop: loop.start)
+
+
+def _free_pieces(repeat: Repeat, taken: np.ndarray) -> list[Repeat]:
+    edges = np.flatnonzero(np.diff(taken[repeat.start : repeat.stop], prepend=True, append=True))
+    spans = (edges + repeat.start).reshape(-1, 2).tolist()
+    pieces = [Repeat(start, stop, repeat.period) for start, stop in spans]
+    return [piece for piece in pieces if piece.count >= FEWEST_STEPS]
+
+
+def _only_moves_data(wiring: Wiring, repeat: Repeat) -> bool:
+    """Such a repeat, as from `list(xs)` or `jnp.array(ys)`, goes away with the loop that it serves."""
+
+    def is_part_of_a_concatenation(index: int) -> bool:
+        eqn, user = wiring.eqns[index], wiring.last_user(index)
+        return user is not None and (user.primitive, user.params) == (eqn.primitive, eqn.params)
+
+    return all(
+        cuts_windows(eqn)
+        or only_reshapes(eqn)
+        or (eqn.primitive.name == "concatenate" and is_part_of_a_concatenation(index))
+        for index, eqn in enumerate(wiring.step(repeat), repeat.start)
+    )
+
+
+def _is_cliff(wiring: Wiring, loop: Loop) -> bool:
+    stacked = sum(len(steps) > loop.steps // 2 for steps in wiring.escapes(loop).values())
+    return is_compile_cliff(effort_of(wiring.step(loop)), loop.steps, stacked)
+
+
+def _without_sparse_escapes(wiring: Wiring, loop: Loop) -> Iterator[Loop]:
+    """Reshape a loop that would stack a large value at every step to keep it at only some.
+
+    If those steps are evenly spaced and close, they become one longer step. Otherwise the loop is
+    cut after each, and the next round rolls the pieces if they are alike.
+    """
+    kept: set[int] = set()
+    for steps in wiring.escapes(loop).values():
+        unused = (loop.steps - len(steps)) * bytes_of(next(iter(steps.values())))
+        if MOST_CAPTURES < len(steps) <= loop.steps // 2 + 1 and unused > _MOST_UNUSED_BYTES:
+            kept.update(steps)
+    if not kept:
+        yield loop
+        return
+    spacing = int(np.gcd.reduce(np.diff(sorted(kept - {loop.steps - 1}))))
+    longer = Repeat(loop.start, loop.stop, loop.period * spacing)
+    if spacing > 1 and longer.period <= _LONG_STEP and (regrouped := wiring.widest_loop(longer)):
+        yield regrouped
+        return
+    cuts = sorted({0, loop.steps, *(step + 1 for step in kept)})
+    for first, stop in pairwise(cuts):
+        yield replace(loop, start=loop.start + first * loop.period, steps=stop - first)
