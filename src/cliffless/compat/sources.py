@@ -11,7 +11,7 @@ source_info_util.register_exclusion(_PASS_THROUGH)
 traceback_util.register_exclusion(_PASS_THROUGH)
 
 
-def call_stack(eqn: Eqn) -> list[tuple[str, str, int]]:
-    """The user's frames as (file, function, line), outermost first."""
+def call_stack(eqn: Eqn) -> list[tuple[str, int]]:
+    """The user's frames as (file, line), outermost first."""
     frames = source_info_util.user_frames(eqn.source_info.traceback)
-    return [(frame.file_name, frame.function_name, frame.start_line) for frame in frames][::-1]
+    return [(frame.file_name, frame.start_line) for frame in frames][::-1]

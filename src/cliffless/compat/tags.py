@@ -63,6 +63,9 @@ class Tagged:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._reference()(*args, **kwargs)
 
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return owning, (self.__wrapped__, self.__name__.rewriter)
 

@@ -1,5 +1,6 @@
 """The source line that a finding points to."""
 
+import math
 from collections.abc import Sequence
 
 from cliffless.compat.jaxprs import Eqn
@@ -9,17 +10,21 @@ UNKNOWN_SOURCE = "<unknown>"
 _SAMPLES = 16
 
 
-def source_of(eqns: Sequence[Eqn]) -> str:
-    """The first line of the innermost call that holds all of `eqns`.
+def _sample(eqns: Sequence[Eqn]) -> list[Eqn]:
+    return [*eqns[:: max(1, len(eqns) // _SAMPLES)], *eqns[-1:]]
 
-    For a step of a Python loop that is the top of the loop's body, even if the body calls helpers.
-    """
-    sampled = [*eqns[:: max(1, len(eqns) // _SAMPLES)], *eqns[-1:]]
-    stacks = [stack for stack in map(call_stack, sampled) if stack]
-    if not stacks:
-        return UNKNOWN_SOURCE
-    for frames in zip(*stacks, strict=False):
-        file, _, line = min(frames, key=lambda frame: frame[2])
-        if len(set(frames)) > 1:
-            break
-    return f"{file}:{line}"
+
+def outermost(eqns: Sequence[Eqn]) -> Eqn:
+    """The equation whose source line best stands for all: the first one not inside a helper."""
+
+    def rank(eqn: Eqn) -> tuple[float, list[int]]:
+        lines = [line for _, line in call_stack(eqn)]
+        return len(lines) or math.inf, lines
+
+    return min(_sample(eqns), key=rank)
+
+
+def source_of(eqns: Sequence[Eqn]) -> str:
+    """`file:line`. For a step of a Python loop, that is near the top of the loop's body."""
+    stack = call_stack(outermost(eqns)) if eqns else []
+    return f"{stack[-1][0]}:{stack[-1][1]}" if stack else UNKNOWN_SOURCE

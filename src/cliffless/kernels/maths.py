@@ -111,8 +111,10 @@ def _sine(x: Vector, quarter_turns: int, library_name: str) -> Vector:
     n, quadrant = _round_product(x, float(1 / _HALF_PI), quarter_turns)
     first, second, third = _parts(_HALF_PI, x, 3)
     exact = n.fma(-first, x)
-    r = n.fma(-second, exact)
-    r_low = n.fma(-third, n.fma(-second, exact - r))
+    product = n * second
+    r = exact - product
+    # What those two roundings lost, and the third part: r + r_low has twice the precision.
+    r_low = n.fma(-third, ((exact - r) - product) - n.fma(second, -product))
 
     z = r * r
     sine = r + (r * z).fma(_polynomial(z, coefficients.SIN[x.bit_count]), r_low)

@@ -14,6 +14,7 @@ from cliffless.ir.build import Builder
 from cliffless.ir.compare import is_contiguous_slice
 from cliffless.ir.findings import Declined
 from cliffless.ir.scans import Scan
+from cliffless.ir.sources import outermost
 from cliffless.ir.windows import Window, windows_cut_by
 from cliffless.passes.reroll.reads import Outside, Reads
 from cliffless.passes.reroll.wiring import Loop, Wiring
@@ -71,7 +72,7 @@ class _Writer:
         self._wiring, self._loop, self._outside = wiring, loop, outside
         self._step = wiring.step(loop, loop.steps // 2)  # the first may have weaker types
         self._locals = [Var(var.aval) for eqn in self._step for var in eqn.outvars]
-        self._like = self._step[-1]
+        self._like = outermost(self._step)
         self._before, self._body = Builder(self._like), Builder(self._like)
         self._reverse = self._reads_backwards()
         self._reads = Reads(outside, self._before, self._body, self._reverse)

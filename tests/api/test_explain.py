@@ -1,0 +1,81 @@
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import indrnn, indrnn_args
+
+import cliffless
+from cliffless.passes import pipeline
+
+X, W = indrnn_args()
+
+
+def line_of(fn, text):
+    lines, first = inspect.getsourcelines(fn)
+    return f"{__file__}:{first + next(i for i, line in enumerate(lines) if text in line)}"
+
+
+def cell(h, x):
+    return jnp.tanh(h + x)
+
+
+def two_loops(x):
+    h = x[0]
+    for t in range(len(x)):
+        h = cell(h, x[t])
+    return jax.lax.scan(lambda h, x: (h @ x.T @ x, None), h, x)[0]
+
+
+def test_findings_name_the_users_lines():
+    report = cliffless.explain(two_loops)(X)
+    python_loop, scan = line_of(two_loops, "cell("), line_of(two_loops, "scan(")
+    assert [(f.kind, f.applied, f.source) for f in report.findings] == [
+        ("reroll", True, python_loop),
+        ("kernel", True, python_loop),
+        ("kernel", False, scan),
+    ]
+    assert f"{scan}: kernel declined: kernels do not support `dot_general`" in str(report)
+
+
+def test_takes_shapes_and_runs_nothing():
+    huge = jax.ShapeDtypeStruct((24, 10**6, 10**4), np.float32)
+    report = cliffless.explain(indrnn)(huge, weight=jax.ShapeDtypeStruct((10**4,), np.float32))
+    assert [f.applied for f in report.findings] == [True, True]
+
+
+@pytest.mark.parametrize("jit", [jax.jit, cliffless.jit])
+def test_keeps_the_options_of_a_jitted_function_and_reports_every_time(jit):
+    jitted = jit(lambda x, steps: indrnn(x[:steps], W), static_argnums=1)
+    jitted.lower(X, 20)
+    for _ in range(2):
+        assert "20 steps" in cliffless.explain(jitted)(X, 20).findings[0].detail
+
+
+def test_respects_disable():
+    findings = cliffless.explain(cliffless.jit(indrnn, disable="kernel"))(X, W).findings
+    assert [finding.kind for finding in findings] == ["reroll"]
+
+
+def test_a_program_without_a_cliff():
+    report = cliffless.explain(jnp.sin)(X)
+    assert report.findings == ()
+    assert "No findings" in str(report)
+
+
+def test_passes_are_told_the_platform_mesh_and_shardings(monkeypatch):
+    contexts = []
+
+    def spy(jaxpr, context):
+        contexts.append(context)
+        return jaxpr, []
+
+    monkeypatch.setitem(pipeline.PASSES, "reroll", spy)
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    sharding = jax.NamedSharding(mesh, jax.P(None, None, "data"))
+    cliffless.explain(lambda x, w: x * w)(jax.device_put(X, sharding), W)
+    (context,) = contexts
+    assert (context.platform, context.portable, context.mesh) == ("cpu", False, mesh)
+    assert context.shardings == (sharding, None)
+    assert context.split_axes == ({2}, set())

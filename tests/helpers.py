@@ -1,0 +1,120 @@
+"""Running a function under cliffless and under stock JAX."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import cliffless
+from cliffless.api.explain import observed
+from cliffless.compat.jaxprs import check_jaxpr
+from cliffless.compat.tags import Lowering
+from cliffless.passes.pipeline import Pipeline
+
+ROOT = Path(__file__).parent.parent
+_TOLERANCES = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 2e-5, "complex64": 2e-5}
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def indrnn(x, weight):
+    h, states = jnp.zeros_like(x[0]), []
+    for t in range(x.shape[0]):
+        h = jnp.tanh(x[t] + weight * h)
+        states.append(h)
+    return jnp.stack(states)
+
+
+def indrnn_scan(x, weight, **options):
+    def step(h, row):
+        h = jnp.tanh(row + weight * h)
+        return h, h
+
+    return jax.lax.scan(step, jnp.zeros_like(x[0]), x, **options)[1]
+
+
+def indrnn_args(steps=24, lanes=(3, 8)):
+    return normal(steps, *lanes), 0.4 * normal(lanes[-1])
+
+
+def assert_same(actual, expected, exact=False):
+    """Equal trees and types; equal integers; floats equal up to rounding, or to the bit."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert jax.typeof(got) == jax.typeof(want)
+        if jnp.issubdtype(got.dtype, jax.dtypes.prng_key):
+            got, want = jax.random.key_data(got), jax.random.key_data(want)
+        got, want = np.asarray(got), np.asarray(want)
+        if not jnp.issubdtype(got.dtype, jnp.inexact):
+            np.testing.assert_array_equal(got, want)
+            continue
+        tolerance = 0 if exact else _TOLERANCES.get(got.dtype.name, 1e-12)
+        with np.errstate(invalid="ignore"):
+            got, want = (array.astype(np.result_type(np.float64, array)) for array in (got, want))
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
+        if exact:
+            np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+@dataclass
+class Outcome:
+    findings: tuple
+    lowered: jax.stages.Lowered
+    compiled: jax.stages.Compiled
+
+    def applied(self, kind):
+        return [f for f in self.findings if f.kind == kind and f.applied]
+
+    def reasons(self, kind):
+        return " | ".join(f.detail for f in self.findings if f.kind == kind and not f.applied)
+
+    @property
+    def operations(self):
+        return self.lowered.as_text().count("stablehlo.")
+
+    @property
+    def temporary_bytes(self):
+        return self.compiled.memory_analysis().temp_size_in_bytes
+
+
+def check(fn, *args, exact=False, eager=False, **options):
+    """Assert that `fn` gives stock's results in strict mode, and return what was done to it.
+
+    With `eager`, stock runs one operation at a time, which spares it the compile cliff.
+    """
+    expected = fn(*jax.tree.map(jnp.asarray, args)) if eager else jax.jit(fn)(*args)
+    jitted, reports = observed(cliffless.jit(fn, strict=True, **options))
+    traced = jitted.trace(*args)
+    lowered = traced.lower()
+    compiled = lowered.compile()
+    assert_same(compiled(*args), expected, exact)
+    if all(len(getattr(leaf, "addressable_shards", ())) < 2 for leaf in jax.tree.leaves(args)):
+        check_jaxpr(rewrite(traced.jaxpr, disable=options.get("disable", ())).jaxpr)
+    return Outcome(reports[-1].findings, lowered, compiled)
+
+
+def rewrite(jaxpr, platform="cpu", disable=()):
+    pipeline = Pipeline(frozenset(disable), strict=True)
+    return pipeline.rewrite(jaxpr, Lowering((platform,), for_export=False, partitioned=False))
+
+
+def run_python(*arguments, **environment):
+    """Run a fresh interpreter that can import these helpers."""
+    inherited = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT / "tests")}
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env={**inherited, **environment},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done

@@ -1,0 +1,156 @@
+"""Each precondition of `reroll`, and look-alikes that must not be taken for loops."""
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import check, indrnn, indrnn_args, indrnn_scan, normal, rewrite
+from jax.experimental.xla_metadata import set_xla_metadata
+
+import cliffless
+
+X, W = indrnn_args()
+
+
+def test_a_short_loop_is_no_cliff():
+    assert check(indrnn, *indrnn_args(5)).findings == ()
+    assert check(lambda x, w: indrnn_scan(x, w, unroll=True), *indrnn_args(5)).findings == ()
+
+
+def test_a_partial_unroll_is_kept():
+    jaxpr = jax.make_jaxpr(lambda x, w: indrnn_scan(x, w, unroll=4))(X, W)
+    assert rewrite(jaxpr, disable=["kernel"]) is jaxpr
+
+
+def test_effects_keep_their_order():
+    seen = []
+
+    def record(t):
+        seen.append(int(t))
+
+    def fn(h):
+        for t in range(20):
+            h = jnp.tanh(h + 1)
+            jax.experimental.io_callback(record, None, t, ordered=True)
+        return h
+
+    assert "side effects" in cliffless.explain(fn)(W).findings[0].detail
+    cliffless.jit(fn)(W)
+    jax.effects_barrier()
+    assert seen == list(range(20))
+
+
+def test_steps_that_switch_configuration():
+    def fn(h):
+        for _ in range(20):
+            with set_xla_metadata(mark="inner"):
+                h = jnp.tanh(h)
+            h = h + 1
+        return h
+
+    assert "switches" in check(fn, W).reasons("reroll")
+
+
+def test_values_that_are_not_arrays():
+    def fn(h):
+        token = jax.lax.create_token()
+        for _ in range(20):
+            h, token = jax.lax.optimization_barrier((jnp.tanh(h), token))
+        return h
+
+    assert "cannot carry" in check(fn, W).reasons("reroll")
+
+
+def test_large_separate_weights_are_not_stacked():
+    def layers(weights, h):
+        for weight in weights:
+            h = jnp.tanh(h @ weight)
+        return h
+
+    weights = [normal(256, 256, seed=i) / 16 for i in range(12)]
+    outcome = check(layers, weights, normal(4, 256))
+    assert not outcome.applied("reroll")
+    assert "separate inputs" in outcome.reasons("reroll")
+
+
+def test_large_separate_results_are_not_stacked():
+    def fn(h):
+        return [h := jnp.tanh(h + 0.5) for _ in range(16)]
+
+    assert "MB more memory" in check(fn, normal(50_000)).reasons("reroll")
+
+
+def test_a_long_fused_chain_is_not_made_slower():
+    def fn(h):
+        for i in range(100):
+            h = h * 0.5 + i
+        return h
+
+    assert "slower" in check(fn, normal(1_000_000), disable=["kernel"]).reasons("reroll")
+    assert check(fn, normal(1_000_000)).applied("kernel")
+
+
+def test_symbolic_shapes():
+    (batch,) = jax.export.symbolic_shape("batch")
+    specs = jax.ShapeDtypeStruct((12, batch, 8), np.float32), jax.ShapeDtypeStruct((8,), np.float32)
+    exported = jax.export.export(cliffless.jit(indrnn))(*specs)
+    np.testing.assert_allclose(exported.call(X[:12], W), indrnn(X[:12], W), atol=1e-6)
+
+
+def closes_over(constant):
+    return jax.jit(lambda h: jnp.tanh(1 / (h * constant)))
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [(0.0, -0.0), (0.5, 0.25), (np.ones(8, np.float32), np.arange(8, dtype=np.float32))],
+    ids=["sign of zero", "literal", "array"],
+)
+def test_calls_that_differ_in_one_hidden_constant(usual, odd):
+    def fn(h):
+        states = [h := closes_over(odd if t == 20 else usual)(h) + 2 for t in range(40)]
+        return jnp.stack(states)
+
+    assert len(check(fn, W, eager=True).applied("reroll")) == 2
+
+
+def test_equal_forward_rules_with_different_derivatives():
+    def scaled_gradient(factor):
+        function = jax.custom_vjp(jnp.sin)
+        function.defvjp(lambda x: (jnp.sin(x), None), lambda _, cotangent: (cotangent * factor,))
+        return function
+
+    def fn(x):
+        for t in range(20):
+            x = scaled_gradient(1.0 + (t < 5) * t)(x)
+        return x
+
+    assert check(fn, np.float32(1)).applied("reroll")
+    assert jax.grad(cliffless.jit(fn))(1.0) == 120
+
+
+def test_equal_operations_that_are_wired_irregularly():
+    def fn(x):
+        values, rng = list(x), np.random.default_rng(0)
+        for _ in range(60):
+            first, second = rng.integers(0, len(values), 2)
+            values.append(jnp.tanh(values[first] - values[second]))
+        return values[len(x) :]
+
+    check(fn, X[:4], eager=True)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("fn", [indrnn, lambda x, w: indrnn_scan(x, w, unroll=True)])
+def test_accelerators_get_a_tiled_scan(fn, platform):
+    x, w = indrnn_args(203)
+    jaxpr = rewrite(jax.make_jaxpr(fn)(x, w), platform)
+    (scan,) = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan"]
+    assert 4 <= scan.params["unroll"] <= 32
+    tiled = jax.jit(jax.extend.core.jaxpr_as_fun(jaxpr))(x, w)[0]
+    np.testing.assert_allclose(tiled, jax.jit(indrnn_scan)(x, w), atol=1e-6)
+
+    text = cliffless.jit(fn).trace(x, w).lower(lowering_platforms=(platform,)).as_text()
+    assert "stablehlo.while" in text
+    assert "cliffless_" not in text
