@@ -72,13 +72,22 @@ FITS = [
         {32: (4, 0), 64: (10, 0)},
     ),
     Fit(
+        "LOG1P",
+        "log(1 + f) = f - f² / 2 + f³ P(f) for √½ <= 1 + f <= √2",
+        lambda f: (mp.log1p(f) - f + f**2 / 2) / f**3,
+        lambda f: f**3 / mp.log1p(f),
+        -0.2929,
+        0.4143,
+        {32: (8, 0)},
+    ),
+    Fit(
         "LOG",
         "log((1 + s) / (1 - s)) = 2s + s³ P(s²) for |s| <= 3 - 2√2",
         of_root(lambda s: (2 * mp.atanh(s) - 2 * s) / s**3),
         lambda z: z / 2,
         0,
         0.02944,
-        {32: (2, 0), 64: (6, 0)},
+        {64: (6, 0)},
     ),
     Fit(
         "SIN",

@@ -159,6 +159,15 @@ def values_read(statement: Statement) -> list[Value]:
     return [operand for operand in read if isinstance(operand, Value)]
 
 
+def constant_values(body: Sequence[Statement]) -> dict[Value, Compute]:
+    """The values computed from constants alone, which LLVM folds away, with their statements."""
+    found: dict[Value, Compute] = {}
+    for statement in body:
+        if isinstance(statement, Compute) and all(v in found for v in values_read(statement)):
+            found[statement.result] = statement
+    return found
+
+
 def varying_along(body: Sequence[Statement], axes: Sequence[Axis]) -> set[Value]:
     """The values that may differ between lanes along these axes."""
     varying: set[Value] = set()

@@ -30,6 +30,10 @@ def _parts(constant: Fraction, like: Vector, count: int) -> list[float]:
 
 
 def _polynomial(x: Vector, terms: Sequence[float]) -> Vector:
+    """Horner's rule. A long one is split in two, which halves its chain of dependent steps."""
+    if len(terms) > 5:
+        square = x * x
+        return _polynomial(square, terms[1::2]).fma(x, _polynomial(square, terms[::2]))
     total = x.lift(terms[-1])
     for term in reversed(terms[:-1]):
         total = total.fma(x, term)
@@ -87,14 +91,19 @@ def _log(x: Vector, correction: Vector | float) -> Vector:
     whole = 2.0**info.nmant  # its last place is 1, so OR-ing in an integer adds it
     n = ((moved >> info.nmant) | x.lift(whole).bits()).viewed(x.dtype) - (whole + info.maxexp - 1)
 
-    s = f / (f + 2)
-    z, half_square = s * s, f * f * 0.5
     high, low = _parts(_LN2, x, 2)
-    series = z.fma(_polynomial(z, coefficients.LOG[x.bit_count]), half_square)
-    result = n.fma(high, f - (half_square - s.fma(series, n.fma(low, correction))))
+    square, small = f * f, n.fma(low, correction)
+    if x.bit_count == 32:
+        series = _polynomial(f, coefficients.LOG1P[32])
+        tail = (square * f).fma(series, square.fma(-0.5, small))
+    else:  # a division keeps the polynomial short
+        s, half_square = f / (f + 2), square * 0.5
+        series = (s * s).fma(_polynomial(s * s, coefficients.LOG[64]), half_square)
+        tail = s.fma(series, small) - half_square
+    result = n.fma(high, f + tail)
 
-    result = (x < math.inf).select(result, x)
-    return (x < 0).select(math.nan, (x < float(info.tiny)).select(-math.inf, result))
+    special = (x < 0).select(math.nan, (x < 1).select(-math.inf, x))
+    return ((x >= float(info.tiny)) & (x < math.inf)).select(result, special)
 
 
 def log(x: Vector) -> Vector:
@@ -122,16 +131,8 @@ def _sine(x: Vector, quarter_turns: int, library_name: str) -> Vector:
     cosine = z.fma(-0.5, cosine_tail) + 1
     chosen = (quadrant & 1).eq(0).select(sine, cosine)
     result = (chosen.bits() ^ ((quadrant & 2) << (x.bit_count - 2))).viewed(x.dtype)
-
-    builder = x.code.builder
     huge = abs(x) > _LARGEST_REDUCED_ANGLE[x.bit_count]
-    usual_block = builder.block
-    with x.code.when(huge.any(), likely=False):
-        mended, rare_block = huge.select(x.libm(library_name), result), builder.block
-    merged = builder.phi(result.value.type)
-    merged.add_incoming(result.value, usual_block)
-    merged.add_incoming(mended.value, rare_block)
-    return x.like(merged)
+    return result.unless(huge, lambda: x.libm(library_name))
 
 
 def sin(x: Vector) -> Vector:

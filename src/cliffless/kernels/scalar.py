@@ -24,9 +24,13 @@ def _arithmetic(instruction: str, on_booleans: str) -> Callable[[Vector, Vector]
 
 def _extremum(name: str) -> Callable[[Vector, Vector], Vector]:
     def emit(x: Vector, y: Vector) -> Vector:
-        if x.is_float:
+        if not x.is_float:
+            return x.intrinsic(f"{'s' if x.is_signed else 'u'}{name}", y)
+        if x.width > 1:
             return x.intrinsic(f"{name}imum", y)  # passes NaN on, and orders -0 below +0
-        return x.intrinsic(f"{'s' if x.is_signed else 'u'}{name}", y)
+        # For a scalar that intrinsic branches on a sign. This branches on a NaN or two zeros.
+        plain = x.at_least(y) if name == "max" else x.at_most(y)
+        return plain.unless(~(abs(x) + abs(y) > 0), lambda: x.intrinsic(f"{name}imum", y))
 
     return emit
 

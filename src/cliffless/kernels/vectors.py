@@ -228,6 +228,17 @@ class Vector:
         choices = model.lift(if_true).value, model.lift(if_false).value
         return model.like(self.code.builder.select(self.value, *choices))
 
+    def unless(self, rare: "Vector", instead: "Callable[[], Vector]") -> "Vector":
+        """`rare.select(instead(), self)`, with `instead` on a cold path."""
+        builder = self.code.builder
+        usual_block = builder.block
+        with self.code.when(rare.any(), likely=False):
+            mended, rare_block = rare.select(instead(), self), builder.block
+        merged = builder.phi(self.value.type)
+        merged.add_incoming(self.value, usual_block)
+        merged.add_incoming(mended.value, rare_block)
+        return self.like(merged)
+
     def at_most(self, limit: "Vector | Number") -> "Vector":
         """A NaN passes through, and the whole is one instruction."""
         return (self > limit).select(limit, self)

@@ -7,10 +7,12 @@ from llvmlite import ir as llvm
 from cliffless.kernels import ir
 from cliffless.kernels.cpu.schedule import Access, Schedule, access_along, split_at_loop
 from cliffless.kernels.statements import Emitter
-from cliffless.kernels.vectors import I64, POINTER, Code, Vector
+from cliffless.kernels.vectors import I32, I64, POINTER, Code, Vector
 
 # void chunk(ptr buffers[], i64 first_block, i64 end_block)
 CHUNK_TYPE = llvm.FunctionType(llvm.VoidType(), [POINTER, I64, I64])
+
+_CACHE_LINE_BYTES, _PREFETCH_DISTANCE_BYTES, _SMALLEST_PREFETCHED_BYTES = 64, 512, 4 * 2**20
 
 
 def _unravel(flat: Vector, axes: Sequence[ir.Axis]) -> dict[ir.Value | ir.Axis, Vector]:
@@ -34,6 +36,7 @@ class _Block(Emitter):
         super().__init__(code, width, plan.varying)
         self.number = number
         self._inner, self._pointers = plan.inner, pointers
+        self._is_tiled = plan.steps_per_tile is not None
         self._first_lane = number % plan.blocks_per_row * plan.width
         self.known.update(_unravel(number // plan.blocks_per_row, plan.outer))
 
@@ -61,8 +64,11 @@ class _Block(Emitter):
                 self.width,
                 lambda lane: code.load(self._pointer(buffer, address, lane), buffer.dtype),
             )
-        width = self.width if access is Access.CONTIGUOUS else 1
-        return code.load(self._pointer(buffer, address, None), buffer.dtype, width)
+        pointer = self._pointer(buffer, address, None)
+        if access is Access.SHARED:
+            return code.load(pointer, buffer.dtype)
+        self._prefetch(pointer, buffer, for_writing=False)
+        return code.load(pointer, buffer.dtype, self.width)
 
     def store(self, vector: Vector, buffer: ir.Buffer, address: ir.Affine) -> None:
         code = self.code
@@ -72,7 +78,17 @@ class _Block(Emitter):
                 0, self.width, lambda i: code.store(read(i), self._pointer(buffer, address, i))
             )
         else:
-            code.store(vector, self._pointer(buffer, address, None))
+            pointer = self._pointer(buffer, address, None)
+            self._prefetch(pointer, buffer, for_writing=True)
+            code.store(vector, pointer)
+
+    def _prefetch(self, pointer: llvm.Value, buffer: ir.Buffer, *, for_writing: bool) -> None:
+        """Fetch for the blocks that follow: the hardware is slow to pick up a tile's short runs."""
+        if self._is_tiled and buffer.size * buffer.dtype.itemsize >= _SMALLEST_PREFETCHED_BYTES:
+            hints = I32(int(for_writing)), I32(3), I32(1)  # into every cache level, as data
+            for line in range(0, self.width * buffer.dtype.itemsize, _CACHE_LINE_BYTES):
+                ahead = self.code.offset(pointer, _PREFETCH_DISTANCE_BYTES + line)
+                self.code.call("llvm.prefetch.p0", llvm.VoidType(), ahead, *hints)
 
     def position(self, address: ir.Affine) -> Vector:
         if access_along(address, self._inner) is Access.SHARED:
@@ -130,6 +146,7 @@ def _emit_tiles(
         return code.offset(scratch, (block.number - first) * block_bytes + offsets[value])
 
     def restore(block: _Block) -> None:
+        block.run(list(ir.constant_values(before).values()))
         for value in offsets:
             block.known[value] = code.load(slot(block, value), value.dtype, block.width_of(value))
 

@@ -1,5 +1,6 @@
 """A whole kernel as an LLVM module whose entry point is an XLA FFI handler."""
 
+import sys
 from collections.abc import Sequence
 
 from llvmlite import ir as llvm
@@ -12,6 +13,8 @@ from cliffless.kernels.vectors import I32, I64, POINTER, Code
 
 ENTRY_POINT = "handler"
 
+_HUGE_PAGE_BYTES, _MADV_HUGEPAGE = 2 * 2**20, 14
+
 
 def handler_module(kernel: ir.Kernel, plans: Sequence[Schedule]) -> str:
     """The module's text. Shapes are compiled in, so the handler reads only data pointers."""
@@ -20,6 +23,8 @@ def handler_module(kernel: ir.Kernel, plans: Sequence[Schedule]) -> str:
     (frame,) = code.args
     _answer_metadata_query(code, frame)
     buffers = _buffer_table(code, frame, kernel)
+    if sys.platform == "linux":
+        _ask_for_huge_pages(code, buffers, kernel)
     for number, plan in enumerate(plans):
         run = emit_chunk(module, f"chunk{number}", plan, (*kernel.inputs, *kernel.outputs))
         if plan.is_threaded:
@@ -47,6 +52,20 @@ def _answer_metadata_query(code: Code, frame: llvm.Value) -> None:
             for offset, number in zip(offsets, (*abi.API_VERSION, 0), strict=True):
                 builder.store(I32(number), code.offset(metadata, offset))
             builder.ret(POINTER(None))
+
+
+def _ask_for_huge_pages(code: Code, buffers: llvm.Value, kernel: ir.Kernel) -> None:
+    """A large output is often fresh memory, and faulting in small pages can outweigh the loop.
+
+    NumPy gives the same advice for its own arrays. If it is refused, nothing is lost but speed.
+    """
+    for index, output in enumerate(kernel.outputs, len(kernel.inputs)):
+        size = output.size * output.dtype.itemsize
+        if size >= 4 * _HUGE_PAGE_BYTES:
+            start = code.index(abi.field(code, buffers, 8 * index, I64))
+            first = (start + (_HUGE_PAGE_BYTES - 1)) & -_HUGE_PAGE_BYTES
+            length = ((start + size) & -_HUGE_PAGE_BYTES) - first
+            code.call("madvise", I32, first.value, length.value, I32(_MADV_HUGEPAGE))
 
 
 def _buffer_table(code: Code, frame: llvm.Value, kernel: ir.Kernel) -> llvm.Value:

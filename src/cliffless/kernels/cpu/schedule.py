@@ -11,6 +11,7 @@ block takes the next few. Between tiles, the carries wait on the stack.
 
 import enum
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 
 from cliffless.cost.effort import CYCLE_SECONDS, vector_cycles
@@ -19,9 +20,10 @@ from cliffless.kernels import ir
 _VECTORS_PER_BLOCK = 4
 _VECTORS_PER_SMALL_BLOCK = 8  # for a body of a few operations, which is all latency
 _CODE_BUDGET = 400  # cycles in one step of one block, which is a proxy for LLVM's compile time
-_STREAMS_PER_TILE = 16  # what hardware prefetchers follow
+_STREAMS_PER_TILE = 8  # what hardware prefetchers follow
 _SPILL_BYTES = 16 * 1024  # per chunk, to stay in the first-level cache
 _SECONDS_PER_THREAD = 40e-6  # less work than this does not repay waking a thread
+_TRIP_CYCLES = 10
 _SCATTERED_CYCLES = 2  # per lane, and again for each axis that has to be divided out
 
 
@@ -50,6 +52,7 @@ class Schedule:
     inner: tuple[ir.Axis, ...]
     varying: frozenset[ir.Value]
     width: int
+    lanes_per_vector: int
     cycles_per_step: float  # of one block
     steps_per_tile: int | None
 
@@ -73,6 +76,31 @@ class Schedule:
         return self.blocks * loop.counter.extent * self.cycles_per_step * CYCLE_SECONDS
 
     @property
+    def repeated_work(self) -> float:
+        """Our arithmetic, over that of a loop that computes each value once, at its own shape.
+
+        It exceeds 1 when much of the body does not depend on some lane axis.
+        """
+        loop = split_at_loop(self.nest)[1]
+        along = {axis: ir.varying_along(self.nest.body, [axis]) for axis in self.nest.lanes}
+
+        def vectors(value: ir.Value) -> float:
+            lanes = math.prod(axis.extent for axis, varying in along.items() if value in varying)
+            return max(1, lanes / self.lanes_per_vector)
+
+        ours, constants = 0.0, ir.constant_values(self.nest.body)
+        once = _TRIP_CYCLES + 2 * sum(vectors(carry.current) for carry in loop.carries)
+        for statement in loop.body:
+            if isinstance(statement, ir.Compute):
+                per_block = self.width / self.lanes_per_vector * (statement.result in self.varying)
+                cycles = _cycles(statement, constants)
+                ours += cycles * self.blocks * max(1, per_block)
+                once += cycles * vectors(statement.result)
+            elif isinstance(statement, ir.Store) and isinstance(statement.value, ir.Value):
+                once += 2 * vectors(statement.value)
+        return ours / once
+
+    @property
     def smallest_chunk(self) -> int:
         return min(self.blocks, math.ceil(self.blocks * _SECONDS_PER_THREAD / self.seconds))
 
@@ -91,6 +119,7 @@ class Schedule:
         before, loop, after = split_at_loop(self.nest)
         carried = {carry.next for carry in loop.carries}
         needed = carried.union(*(ir.values_read(s) for s in ir.walk([*loop.body, *after])))
+        needed -= ir.constant_values(before).keys()  # recomputed, so that LLVM still sees them
         earlier = [s.result for s in before if not isinstance(s, ir.Store | ir.Loop)]
         values = [c.current for c in loop.carries] + [value for value in earlier if value in needed]
         offsets, size = {}, 0
@@ -115,6 +144,14 @@ def schedule(nest: ir.Nest, vector_bytes: int) -> Schedule:
     return min((_split_at(nest, i, vector_bytes) for i in splits), key=lambda plan: plan.seconds)
 
 
+def _cycles(statement: ir.Compute, constants: Container[ir.Value]) -> float:
+    last = statement.operands[-1]
+    is_constant = isinstance(last, ir.Constant) or last in constants
+    if statement.op in ("div", "rem") and is_constant and last.dtype in ir.INTEGERS:
+        return 8 * vector_cycles("mul", last.dtype)  # LLVM multiplies and shifts instead
+    return vector_cycles(statement.op, last.dtype)
+
+
 def _split_at(nest: ir.Nest, split: int, vector_bytes: int) -> Schedule:
     outer, inner = nest.lanes[:split], nest.lanes[split:]
     varying = frozenset(ir.varying_along(nest.body, inner))
@@ -125,10 +162,10 @@ def _split_at(nest: ir.Nest, split: int, vector_bytes: int) -> Schedule:
     per_vector = vector_bytes // max(sizes, default=4)
 
     vector_cost = scalar_cost = lane_cost = 0.0
-    streams = 0
+    streams, constants = 0, ir.constant_values(nest.body)
     for statement in ir.walk(loop.body):
         if isinstance(statement, ir.Compute):
-            cycles = vector_cycles(statement.op, statement.operands[-1].dtype)
+            cycles = _cycles(statement, constants)
             vector_cost += cycles * (statement.result in varying)
             scalar_cost += cycles * (statement.result not in varying)
         elif not isinstance(statement, ir.Loop):
@@ -149,4 +186,4 @@ def _split_at(nest: ir.Nest, split: int, vector_bytes: int) -> Schedule:
 
     tile = max(2, _STREAMS_PER_TILE // max(streams, 1))
     tiled = streams and (outer or width < row) and tile < loop.counter.extent
-    return Schedule(nest, outer, inner, varying, width, cycles, tile if tiled else None)
+    return Schedule(nest, outer, inner, varying, width, per_vector, cycles, tile if tiled else None)

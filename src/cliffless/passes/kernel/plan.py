@@ -11,7 +11,6 @@ Preconditions:
 from dataclasses import dataclass
 
 from cliffless.compat.jaxprs import Atom, Var
-from cliffless.cost.effort import CYCLE_SECONDS, effort_of
 from cliffless.ir.context import Context
 from cliffless.ir.findings import Declined
 from cliffless.ir.scans import Scan
@@ -23,6 +22,7 @@ from cliffless.passes.forms import FEWEST_STEPS
 _MOST_STATEMENTS = 3000
 _MOST_NESTS = 16
 _SECONDS_IN_A_LOOP = 5e-6
+_MOST_REPEATED_WORK = 2
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,22 @@ def plan_kernel(scan: Scan, around: lanes.Surroundings, context: Context) -> Pla
     if statements > _MOST_STATEMENTS or len(kernel.nests) > _MOST_NESTS:
         raise Declined("the body is too large to compile quickly")
     schedules = [schedule(nest, host().vector_bytes) for nest in kernel.nests]
-    _check_that_it_pays(scan, schedules, context)
+    _check_that_it_pays(schedules, context)
     return Plan(kernel, inputs, [result.var for result in around.results], schedules)
 
 
-def _check_that_it_pays(scan: Scan, schedules: list[Schedule], context: Context) -> None:
+def _is_one_chain_of_float64_maths(plan: Schedule) -> bool:
+    return not plan.nest.lanes and any(
+        isinstance(s, ir.Compute) and s.op in ("tanh", "log") and s.result.dtype == ir.FLOAT64
+        for s in ir.walk(plan.nest.body)
+    )
+
+
+def _check_that_it_pays(schedules: list[Schedule], context: Context) -> None:
     seconds = sum(plan.seconds for plan in schedules)
     if context.in_loop and seconds < _SECONDS_IN_A_LOOP:
         raise Declined("the loop is short, and a call would slow the loop around it")
-    step = effort_of(scan.body.eqns)
-    if seconds > 4 * scan.length * (step.cycles + 100) * CYCLE_SECONDS:
+    if all(map(_is_one_chain_of_float64_maths, schedules)):
+        raise Declined("there is one lane, and XLA's scalar float64 maths is quicker than vector code")
+    if sum(plan.seconds * plan.repeated_work for plan in schedules) > _MOST_REPEATED_WORK * seconds:
         raise Declined("each lane would repeat work that XLA does once")
