@@ -39,6 +39,14 @@ def test_findings_name_the_users_lines():
     assert f"{scan}: kernel declined: kernels do not support `dot_general`" in str(report)
 
 
+def test_a_loop_inside_a_jax_function_is_reported_at_its_call():
+    def lookup(table, queries):
+        return jnp.searchsorted(table, queries)
+
+    (finding,) = cliffless.explain(lookup)(np.arange(999.0), W).findings
+    assert finding.source == line_of(lookup, "searchsorted")
+
+
 def test_takes_shapes_and_runs_nothing():
     huge = jax.ShapeDtypeStruct((24, 10**6, 10**4), np.float32)
     report = cliffless.explain(indrnn)(huge, weight=jax.ShapeDtypeStruct((10**4,), np.float32))

@@ -191,6 +191,24 @@ def test_a_donated_carry_is_not_overwritten_early(fn):
     fires(fn, normal(300, 300), normal(21), donate_argnums=0)
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda h, row: (h / 2 + row, h / 2 + row),
+        lambda h, row: (h / 2 + row, h),
+        lambda h, row: (h / 2 + row[::-1], h),
+        lambda h, row: (h / 2 + row, (h, row * 2, row.T)),
+    ],
+    ids=["read first", "written first", "other lane", "several outputs"],
+)
+def test_a_sequence_is_overwritten_only_after_it_is_read(step):
+    fires(lambda x: lax.scan(step, jnp.ones_like(x[0]), jnp.sin(x)), normal(21, 40, 40))
+
+
+def test_large_outputs():
+    fires(indrnn_scan, *indrnn_args(70, (301, 101)))
+
+
 def test_large_loops_use_the_thread_pool_from_many_threads():
     x, w = indrnn_args(200, (33, 130))
     outcome = fires(indrnn_scan, x, w)
@@ -250,6 +268,10 @@ def test_declines_where_it_would_not_pay():
         return h + x, None
 
     assert "repeat work" in reason(costly_row, normal(500, 64), normal(24, 64))
+
+
+def test_declines_one_lane_of_float64_maths(x64):
+    assert "one lane" in check(indrnn_scan, np.ones(99), 0.5).reasons("kernel")
 
 
 def test_declines_a_huge_body():

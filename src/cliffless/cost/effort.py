@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,9 @@ VECTOR_BYTES = 32
 
 _HEAVY_CYCLES = {"div": 4, "sqrt": 6, "rsqrt": 10, "rem": 60, "sin": 16, "cos": 16}
 _MATHS_CYCLES, _SIMPLE_CYCLES = 10, 0.5
+_PER_LANE_CYCLES = 200  # XLA calls the C library for each lane of these
+_PER_LANE = {"acos", "asin", "atan", "atan2", "cbrt", "pow", "tan"}
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
 _FUSIBLE = ELEMENTWISE | VIEWS | {"iota"}
 
 
@@ -25,6 +28,8 @@ def vector_cycles(op: str, dtype: np.dtype) -> float:
         return 0
     if op not in MATHS:
         return _SIMPLE_CYCLES
+    if op in _PER_LANE:
+        return _PER_LANE_CYCLES
     if op == "div" and dtype.kind in "iu":  # no vector instruction, like `rem`
         op = "rem"
     return _HEAVY_CYCLES.get(op, _MATHS_CYCLES) * (1.5 if dtype.itemsize == 8 else 1)
@@ -38,12 +43,14 @@ class Effort:
         equations: Their number, with calls expanded.
         maths: How many are costly elementwise functions.
         launches: How many XLA cannot fuse with their neighbours.
+        products: How many of those are matrix products or convolutions.
         cycles: Time spent computing, and in the memory traffic of those launches.
     """
 
     equations: int = 0
     maths: int = 0
     launches: int = 0
+    products: int = 0
     cycles: float = 0
 
     def __add__(self, other: "Effort") -> "Effort":
@@ -61,17 +68,15 @@ def _effort(eqn: Eqn) -> Effort:
     if inner := list(subjaxprs(eqn)):
         body = effort_of(each for jaxpr in inner for each in jaxpr.eqns)
         launches = body.launches + (name in ("scan", "while", "cond"))
-        return Effort(
-            body.equations, body.maths, launches, body.cycles * eqn.params.get("length", 1)
-        )
+        return replace(body, launches=launches, cycles=body.cycles * eqn.params.get("length", 1))
     arrays = [atom for atom in eqn.outvars if is_array(atom)]
     if name in _FUSIBLE and arrays and isinstance(dtype := aval_of(arrays[0]).dtype, np.dtype):
         vectors = math.ceil(size_of(arrays[0]) * max(dtype.itemsize, 4) / VECTOR_BYTES)
-        return Effort(1, name in MATHS, 0, vectors * vector_cycles(name, dtype))
+        return Effort(1, maths=name in MATHS, cycles=vectors * vector_cycles(name, dtype))
     cycles = sum(map(bytes_of, (*eqn.invars, *eqn.outvars))) / VECTOR_BYTES
     if name == "dot_general":
         summed = math.prod(
             shape_of(eqn.invars[0])[i] for i in eqn.params["dimension_numbers"][0][0]
         )
         cycles += bytes_of(eqn.outvars[0]) * summed / VECTOR_BYTES * _SIMPLE_CYCLES
-    return Effort(1, 0, 1, cycles)
+    return Effort(1, launches=1, products=name in _PRODUCTS, cycles=cycles)

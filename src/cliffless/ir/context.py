@@ -5,7 +5,7 @@ from typing import Any
 
 from cliffless.compat.jaxprs import Jaxpr
 from cliffless.compat.tags import Lowering
-from cliffless.ir.sharding import SplitAxes, argument_split_axes
+from cliffless.ir.sharding import SplitAxes, Splits, argument_split_axes
 
 _GPU_PLATFORMS = {"cuda", "rocm", "gpu"}
 
@@ -38,6 +38,9 @@ class Context:
     @property
     def partitioned(self) -> bool:
         return self.split_axes is not None
+
+    def splits_in(self, jaxpr: Jaxpr) -> Splits | None:
+        return None if self.split_axes is None else Splits(jaxpr, self.split_axes)
 
 
 def program_context(jaxpr: Jaxpr, lowering: Lowering, disabled: frozenset[str]) -> Context:

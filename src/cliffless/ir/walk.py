@@ -13,6 +13,7 @@ from cliffless.ir.context import Context
 from cliffless.ir.findings import Finding
 from cliffless.ir.primitives import CALLS
 from cliffless.ir.sharding import SplitAxes, Splits, unknown_split
+from cliffless.ir.sources import UNKNOWN_SOURCE, source_of
 
 # A pass looks at one jaxpr's own equations. It returns the same object if it changed nothing.
 Pass = Callable[[Jaxpr, Context], tuple[Jaxpr, list[Finding]]]
@@ -37,35 +38,50 @@ def apply_everywhere(
     name: str, rewrite: Pass, jaxpr: Jaxpr, context: Context
 ) -> tuple[Jaxpr, list[Finding]]:
     """Rewrite from the outside in. A jaxpr that several calls share is rewritten once."""
-    findings: list[Finding] = []
-    done: dict[tuple[Jaxpr, Context], Jaxpr] = {}
+    walk = _Walk(name, rewrite)
+    return walk.visit(jaxpr, context), walk.findings
 
-    def visit(jaxpr: Jaxpr, context: Context) -> Jaxpr:
-        if name in context.disabled:
+
+class _Walk:
+    def __init__(self, name: str, rewrite: Pass) -> None:
+        self._name, self._rewrite = name, rewrite
+        self._done: dict[tuple[Jaxpr, Context], Jaxpr] = {}
+        self.findings: list[Finding] = []
+
+    def visit(self, jaxpr: Jaxpr, context: Context) -> Jaxpr:
+        if self._name in context.disabled:
             return jaxpr
-        if (jaxpr, context) not in done:
-            rewritten, found = rewrite(jaxpr, context)
-            findings.extend(found)
-            done[jaxpr, context] = _visit_inner(rewritten, context, visit)
-        return done[jaxpr, context]
+        if (jaxpr, context) not in self._done:
+            rewritten, found = self._rewrite(jaxpr, context)
+            self.findings += found
+            self._done[jaxpr, context] = self._visit_inner(rewritten, context)
+        return self._done[jaxpr, context]
 
-    return visit(jaxpr, context), findings
+    def _visit_inner(self, jaxpr: Jaxpr, context: Context) -> Jaxpr:
+        outer = [eqn for eqn in jaxpr.eqns if eqn.primitive.name in _BODIES]
+        splits = context.splits_in(jaxpr) if outer else None
+        new = {eqn: self._visit_eqn(eqn, context, splits) for eqn in outer}
+        if all(after is before for before, after in new.items()):
+            return jaxpr
+        return jaxprs.with_eqns(jaxpr, [new.get(eqn, eqn) for eqn in jaxpr.eqns])
 
-
-def _visit_inner(jaxpr: Jaxpr, context: Context, visit: Callable[[Jaxpr, Context], Jaxpr]) -> Jaxpr:
-    eqns, changed, splits = list(jaxpr.eqns), False, None
-    for index, eqn in enumerate(eqns):
-        if eqn.primitive.name not in _BODIES:
-            continue
-        if splits is None and context.split_axes is not None:
-            splits = Splits(jaxpr, context.split_axes)
-        is_shard_map = eqn.primitive.name == "shard_map"
+    def _visit_eqn(self, eqn: Eqn, context: Context, splits: Splits | None) -> Eqn:
+        first_finding, is_shard_map = len(self.findings), eqn.primitive.name == "shard_map"
         with jaxprs.inside_shard_map(eqn) if is_shard_map else contextlib.nullcontext():
-            new = {old: visit(old, _enter(eqn, old, context, splits)) for old in subjaxprs(eqn)}
-        if any(after is not before for before, after in new.items()):
-            params = {key: _swap(eqn.params[key], new) for key in _BODIES[eqn.primitive.name]}
-            eqns[index], changed = eqn.replace(params={**eqn.params, **params}), True
-    return jaxprs.with_eqns(jaxpr, eqns) if changed else jaxpr
+            new = {
+                old: self.visit(old, _enter(eqn, old, context, splits)) for old in subjaxprs(eqn)
+            }
+        # Inside one of JAX's own jitted functions, only the call has a line of the user's.
+        self.findings[first_finding:] = [
+            replace(finding, source=source_of([eqn]))
+            if finding.source == UNKNOWN_SOURCE
+            else finding
+            for finding in self.findings[first_finding:]
+        ]
+        if all(after is before for before, after in new.items()):
+            return eqn
+        bodies = {key: _swap(eqn.params[key], new) for key in _BODIES[eqn.primitive.name]}
+        return eqn.replace(params={**eqn.params, **bodies})
 
 
 def _swap(value: Any, new: dict[Jaxpr, Jaxpr]) -> Any:

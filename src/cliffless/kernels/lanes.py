@@ -13,7 +13,7 @@ import numpy as np
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var, aval_of
 from cliffless.ir.atoms import identity_of, is_array, literal_value, shape_of, size_of
 from cliffless.ir.build import inline
-from cliffless.ir.dataflow import producers
+from cliffless.ir.dataflow import producers, variables
 from cliffless.ir.findings import Declined
 from cliffless.ir.scans import Scan
 from cliffless.kernels import elementwise, ir, views
@@ -64,27 +64,29 @@ def translate(scan: Scan, around: Surroundings) -> tuple[ir.Kernel, list[Atom]]:
     )
     atoms = [atom for atom, _ in body.inputs.values()]
     inputs = tuple(buffer for _, buffer in body.inputs.values())
-    in_place = {}
-    for number, result in enumerate(around.results):
-        initial = body.initial[result.position] if result.position < len(body.initial) else None
-        if isinstance(initial, Var) and initial in around.reusable and initial in body.inputs:
-            buffer = body.inputs[initial][1]
-            if _overwrites_only_what_it_read(nests, buffer, outputs[result]):
-                in_place[inputs.index(buffer)] = number
+    reusable = {v: body.inputs[v][1] for v in variables(atoms) if v in around.reusable}
+    in_place: dict[int, int] = {}
+    for number, (result, target) in enumerate(outputs.items()):
+        for atom, source in reusable.items():
+            fits = (shape_of(atom), source.dtype) == (shape_of(result.var), target.dtype)
+            if fits and _overwrites_only_what_it_read(nests, source, target):
+                in_place[inputs.index(reusable.pop(atom))] = number
+                break
     return ir.Kernel(inputs, tuple(outputs.values()), nests, in_place), atoms
 
 
 def _overwrites_only_what_it_read(
     nests: Sequence[ir.Nest], source: ir.Buffer, target: ir.Buffer
 ) -> bool:
-    """Whether `source` is read only at the address where the same lane then writes `target`."""
-    addresses = {
-        statement.address
-        for nest in nests
+    """Whether `source` is read only at the address where the same lane later writes `target`."""
+    accesses = [
+        (nest_number, statement)
+        for nest_number, nest in enumerate(nests)
         for statement in ir.walk(nest.body)
         if isinstance(statement, ir.Load | ir.Store) and statement.buffer in (source, target)
-    }
-    return len(addresses) == 1
+    ]
+    places = {(nest_number, statement.address) for nest_number, statement in accesses}
+    return len(places) == 1 and isinstance(accesses[-1][1], ir.Store)
 
 
 def _dtype_of(atom: Atom) -> np.dtype:

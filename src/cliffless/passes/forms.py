@@ -10,81 +10,86 @@ from cliffless.ir.scans import Scan
 
 FEWEST_STEPS = 8
 
-# What XLA's compiler takes for an unrolled loop, per step.
-_COMPILE_SECONDS_PER_EQUATION, _COMPILE_SECONDS_PER_LAUNCH = 0.5e-3, 5e-3
+# What XLA's compiler takes for each step of an unrolled loop.
+_SECONDS_PER_EQUATION, _SECONDS_PER_FUNCTION, _SECONDS_PER_UNIQUE_STEP = 0.5e-3, 2.5e-3, 20e-3
 _CLIFF_SECONDS = 0.08  # about what the rolled form takes
 
 # A tile's compile time is bounded by these, so that it does not depend on the number of steps.
 _MOST_STEPS_PER_TILE, _MOST_EQUATIONS_PER_TILE = 16, 256
 
-_CPU_TRIP_SECONDS, _CPU_LAUNCH_SECONDS = 0.05e-6, 0.1e-6
+_ACCELERATOR_TRIP_SECONDS, _ACCELERATOR_LAUNCH_SECONDS = 10e-6, 2e-6
+_ACCELERATOR_SPEEDUP = 200  # over one CPU core
+
+_CPU_LAUNCH_SECONDS = 0.1e-6
 _CPU_BYTES_PER_SECOND = 20e9
+_CPU_CACHE_BYTES = 32 * 1024  # carries this small cost next to nothing to store and reload
+_CPU_THREADED_STEP_SECONDS = 100e-6  # from here on, XLA spreads unrolled steps over its threads
 
 
-def is_compile_cliff(step: Effort, steps: int, stacked_outputs: int) -> bool:
-    """Whether the unrolled loop takes clearly longer to compile than a rolled one."""
-    launches = step.launches + step.maths + stacked_outputs
-    seconds = (
-        step.equations * _COMPILE_SECONDS_PER_EQUATION + launches * _COMPILE_SECONDS_PER_LAUNCH
-    )
+def is_compile_cliff(step: Effort, steps: int, *, stacks: bool, varies: bool) -> bool:
+    """Whether the unrolled loop takes clearly longer to compile than a rolled one.
+
+    Equal fusions are compiled once, so a stack of plain layers is no cliff. Each step needs code
+    of its own if its result is stacked, or if it cannot fuse and `varies` in an offset or constant.
+    """
+    seconds = step.equations * _SECONDS_PER_EQUATION
+    if not step.products:
+        seconds += (step.maths + step.launches) * _SECONDS_PER_FUNCTION
+    if stacks or (varies and step.launches):
+        seconds += _SECONDS_PER_UNIQUE_STEP
     return steps >= FEWEST_STEPS and steps * seconds >= _CLIFF_SECONDS
 
 
 def unrolling_is_a_cliff(scan: Scan) -> bool:
-    stacked = len(scan.split_outputs(scan.body.outvars)[1])
-    return is_compile_cliff(effort_of(scan.body.eqns), scan.length, stacked)
-
-
-def allowed_slowdown(seconds: float) -> float:
-    """What the never-worse promise lets a rewrite add to code that takes this long."""
-    return max(0.05 * seconds, 10e-6)
+    stacks = bool(scan.split_outputs(scan.eqn.outvars)[1])
+    varies = bool(scan.split_inputs(scan.eqn.invars)[2])
+    return is_compile_cliff(effort_of(scan.body.eqns), scan.length, stacks=stacks, varies=varies)
 
 
 def allowed_growth(size: int) -> int:
-    """What the promise lets a rewrite add to a program that needs this many bytes."""
+    """What the never-worse promise lets a rewrite add to a program that needs this many bytes."""
     return max(size // 10, 1_000_000)
 
 
-def unrolled_step_seconds(scan: Scan) -> float:
-    step = effort_of(scan.body.eqns)
-    _, _, rows = scan.split_inputs(scan.body.invars)
-    _, stacked = scan.split_outputs(scan.body.outvars)
-    return (
-        step.cycles * CYCLE_SECONDS
-        + (step.launches + len(stacked)) * _CPU_LAUNCH_SECONDS
-        + copy_seconds(sum(map(bytes_of, (*rows, *stacked, *stacked))))
-    )
-
-
-def copy_seconds(size: int) -> float:
-    return size / _CPU_BYTES_PER_SECOND
+def _allowed_slowdown(seconds: float) -> float:
+    return max(0.05 * seconds, 10e-6)
 
 
 def tile_size(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
-    """The `unroll` at which the scan runs about as fast as its unrolled form.
+    """The `unroll` for a scan that replaces an unrolled loop, and that XLA is to run.
 
-    Raises `Declined` if no tile that compiles quickly is large enough.
+    `copied_bytes` of its inputs have to be stacked first. Raises `Declined` if it would be slower.
     """
     step = effort_of(scan.body.eqns)
-    largest = min(_MOST_STEPS_PER_TILE, _MOST_EQUATIONS_PER_TILE // max(step.equations, 1))
-    largest = max(1, min(largest, scan.length // 4))
-    if context.platform != "cpu":
-        return _dividing(scan.length, largest)  # each trip costs a launch or a synchronisation
+    if context.platform == "cpu":
+        _check_cpu_run_time(scan, step, copied_bytes)
+        return 1  # a trip costs little, and XLA's code for a tile is often several times slower
+    seconds = step.cycles * CYCLE_SECONDS / _ACCELERATOR_SPEEDUP
+    seconds += (1 + step.launches) * _ACCELERATOR_LAUNCH_SECONDS
+    enough = math.ceil(_ACCELERATOR_TRIP_SECONDS / (0.05 * seconds))
+    affordable = min(_MOST_STEPS_PER_TILE, _MOST_EQUATIONS_PER_TILE // max(step.equations, 1))
+    return _dividing(scan.length, max(1, min(enough, affordable, scan.length // 4)))
 
-    trip = _CPU_TRIP_SECONDS
+
+def _check_cpu_run_time(scan: Scan, step: Effort, copied_bytes: int) -> None:
+    _, _, rows = scan.split_inputs(scan.body.invars)
     carries, stacked = scan.split_outputs(scan.body.outvars)
-    if not (step.launches or stacked):  # unrolled, the carries would never leave the registers
-        trip += copy_seconds(2 * sum(map(bytes_of, carries)))
-    allowed = allowed_slowdown(scan.length * unrolled_step_seconds(scan))
-    allowed -= copy_seconds(2 * copied_bytes)
-    if allowed <= 0:
+    seconds = (
+        step.cycles * CYCLE_SECONDS
+        + (step.launches + len(stacked)) * _CPU_LAUNCH_SECONDS
+        + sum(map(bytes_of, (*rows, *stacked, *stacked))) / _CPU_BYTES_PER_SECOND
+    )
+    allowed = _allowed_slowdown(scan.length * seconds)
+    if 2 * copied_bytes / _CPU_BYTES_PER_SECOND > allowed:
         raise Declined("stacking the steps' separate inputs would make it slower to run")
-    needed = math.ceil(scan.length * trip / allowed)
-    if needed > largest:
-        raise Declined(
-            "a rolled loop would run slower, because it moves its carries through memory at each step"
-        )
-    return _dividing(scan.length, needed)
+    if seconds > _CPU_THREADED_STEP_SECONDS and not step.products:
+        raise Declined("it would be slower, as XLA may keep a rolled loop on one core")
+    # Unrolled, cheap elementwise steps fuse, and their carries never leave the registers.
+    carried = sum(map(bytes_of, carries))
+    is_one_fusion = not (step.launches or step.maths or stacked)
+    traffic = 2 * scan.length * carried / _CPU_BYTES_PER_SECOND
+    if is_one_fusion and carried > _CPU_CACHE_BYTES and traffic > allowed:
+        raise Declined("it would be slower, as every step would move the carries through memory")
 
 
 def _dividing(length: int, wanted: int) -> int:

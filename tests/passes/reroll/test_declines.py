@@ -18,6 +18,11 @@ def test_a_short_loop_is_no_cliff():
     assert check(lambda x, w: indrnn_scan(x, w, unroll=True), *indrnn_args(5)).findings == ()
 
 
+def test_a_stack_of_plain_layers_is_no_cliff():
+    weights = [normal(8, 8, seed=i) for i in range(24)]
+    assert check(lambda ws, h: [h := jnp.tanh(h @ w) for w in ws][-1], weights, X).findings == ()
+
+
 def test_a_partial_unroll_is_kept():
     jaxpr = jax.make_jaxpr(lambda x, w: indrnn_scan(x, w, unroll=4))(X, W)
     assert rewrite(jaxpr, disable=["kernel"]) is jaxpr
@@ -65,10 +70,10 @@ def test_values_that_are_not_arrays():
 def test_large_separate_weights_are_not_stacked():
     def layers(weights, h):
         for weight in weights:
-            h = jnp.tanh(h @ weight)
+            h = jnp.tanh(h @ weight) * 2 + 1
         return h
 
-    weights = [normal(256, 256, seed=i) / 16 for i in range(12)]
+    weights = [normal(256, 256, seed=i) / 16 for i in range(48)]
     outcome = check(layers, weights, normal(4, 256))
     assert not outcome.applied("reroll")
     assert "separate inputs" in outcome.reasons("reroll")
@@ -89,6 +94,27 @@ def test_a_long_fused_chain_is_not_made_slower():
 
     assert "slower" in check(fn, normal(1_000_000), disable=["kernel"]).reasons("reroll")
     assert check(fn, normal(1_000_000)).applied("kernel")
+
+
+def test_large_steps_are_not_confined_to_one_core():
+    def fn(x):
+        return sum(jnp.arctan2(x, t + 1.0) for t in range(30))
+
+    assert "one core" in check(fn, normal(20_000)).reasons("reroll")
+
+
+def test_stacking_inputs_must_not_outweigh_the_loop():
+    def fn(rows):
+        return sum((row * i).max() for i, row in enumerate(rows))
+
+    assert "slower to run" in check(fn, list(normal(20, 10_000))).reasons("reroll")
+
+
+def test_values_handed_to_a_loop_that_does_not_keep_them():
+    def fn(h):
+        return sum([h := jnp.tanh(h + t) for t in range(40)])
+
+    assert "MB more memory" in check(fn, normal(20_000)).reasons("reroll")
 
 
 def test_symbolic_shapes():

@@ -380,7 +380,14 @@ def test_sparse_snapshots_do_not_store_every_step(kept):
     assert outcome.temporary_bytes < 30 * 4096 * 4
 
 
-@pytest.mark.parametrize("fn", [indrnn, runs_backwards, reads_a_middle_axis])
+def four_layers(x, w):
+    for _ in range(4):
+        h = jnp.zeros_like(x[0])
+        x = [h := jnp.tanh(row + w * h) for row in x]
+    return jnp.stack(x)
+
+
+@pytest.mark.parametrize("fn", [indrnn, runs_backwards, reads_a_middle_axis, four_layers])
 def test_reads_and_stacks_without_a_copy(fn):
-    x, w = indrnn_args(100, (16, 64))
+    x, w = indrnn_args(100, (64, 64))
     assert check(fn, x, w, eager=True).temporary_bytes < x.nbytes / 10

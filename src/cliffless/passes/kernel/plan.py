@@ -72,6 +72,8 @@ def _check_that_it_pays(schedules: list[Schedule], context: Context) -> None:
     if context.in_loop and seconds < _SECONDS_IN_A_LOOP:
         raise Declined("the loop is short, and a call would slow the loop around it")
     if all(map(_is_one_chain_of_float64_maths, schedules)):
-        raise Declined("there is one lane, and XLA's scalar float64 maths is quicker than vector code")
+        raise Declined(
+            "there is one lane, and XLA's scalar float64 maths is quicker than vector code"
+        )
     if sum(plan.seconds * plan.repeated_work for plan in schedules) > _MOST_REPEATED_WORK * seconds:
         raise Declined("each lane would repeat work that XLA does once")

@@ -11,7 +11,7 @@ from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var, aval_of
 from cliffless.ir.atoms import bytes_of, is_array, shape_of, size_of
 from cliffless.ir.context import Context
 from cliffless.ir.dataflow import producers, use_counts, variables
-from cliffless.ir.primitives import ARITHMETIC, IDENTITIES
+from cliffless.ir.primitives import ARITHMETIC, IDENTITIES, VIEWS, only_reshapes
 from cliffless.ir.scans import Scan
 from cliffless.kernels import elementwise, ir, views
 from cliffless.kernels.lanes import Result, Surroundings
@@ -46,18 +46,21 @@ class Neighbourhood:
             if eqn is not None and var not in absorbed and self._is_cheap(eqn, var):
                 absorbed[var] = eqn
                 pending += variables(eqn.invars)
-        reusable = frozenset(
-            var
-            for var in variables(scan.split_inputs(scan.eqn.invars)[1])
-            if self._uses[var] == 1
-            and (var in self._producers or var in self._donated)
-            and bytes_of(var) >= _SMALLEST_REUSED_BYTES
-        )
+        reusable = frozenset(filter(self._is_reusable, variables(scan.eqn.invars)))
         return Surroundings(results, absorbed, reusable)
 
     def written_by_kernel(self, outputs: Iterable[Var]) -> None:
         """Later kernels must read these, not what they were computed from."""
         self._written.update(outputs)
+
+    def _is_reusable(self, var: Var) -> bool:
+        """Offering XLA a buffer that it does not own, even through a view, would cost a copy."""
+        eqn = self._producers.get(var)
+        is_view = eqn is not None and (
+            eqn.primitive.name in VIEWS | IDENTITIES or only_reshapes(eqn)
+        )
+        is_owned = var in self._donated or var in self._written or (eqn is not None and not is_view)
+        return is_owned and self._uses[var] == 1 and bytes_of(var) >= _SMALLEST_REUSED_BYTES
 
     def _result(self, position: int, var: Var) -> Result:
         transpose = self._transposes.get(var)

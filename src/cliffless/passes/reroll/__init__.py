@@ -7,7 +7,7 @@ Preconditions:
 1. The same operations repeat, wired alike, often enough to be slow to compile (`candidates`).
 2. They have no effects, and work on arrays under one mesh and configuration (`writer`).
 3. No step reads along an axis that may be sharded (`reads`).
-4. The rolled loop is not slower (`forms`), and needs little more memory (`attempt`).
+4. The rolled loop is not slower (`forms`), and needs little more memory (`memory`).
 """
 
 from cliffless.compat.jaxprs import Jaxpr, with_eqns

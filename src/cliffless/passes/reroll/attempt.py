@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, constants_of
-from cliffless.ir.atoms import bytes_of
+from cliffless.compat.jaxprs import Eqn, Jaxpr, constants_of
 from cliffless.ir.context import Context
-from cliffless.ir.dataflow import producers, variables
+from cliffless.ir.dataflow import producers
 from cliffless.ir.findings import Declined
 from cliffless.ir.scans import Scan
-from cliffless.ir.sharding import Splits
 from cliffless.ir.windows import WindowFinder
 from cliffless.kernels.lanes import Result, Surroundings
 from cliffless.passes import forms
 from cliffless.passes.kernel.plan import plan_kernel
 from cliffless.passes.reroll.gathers import Regatherer
+from cliffless.passes.reroll.memory import over_budget, spare_bytes
 from cliffless.passes.reroll.reads import Outside
 from cliffless.passes.reroll.wiring import Loop, Wiring
 from cliffless.passes.reroll.writer import Rolled, write_loop
@@ -42,8 +41,8 @@ def choose_tile(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
 def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) -> Attempt:
     attempt = Attempt()
     definitions = producers(jaxpr.eqns)
-    splits = None if context.split_axes is None else Splits(jaxpr, context.split_axes)
-    outside = Outside(constants_of(jaxpr), WindowFinder(definitions), splits)
+    splits = context.splits_in(jaxpr)
+    outside = Outside(constants_of(jaxpr), WindowFinder(definitions), splits, spare_bytes(jaxpr))
     rolled: dict[Loop, Rolled] = {}
     position = 0
     for loop in loops:
@@ -62,42 +61,11 @@ def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) 
     if attempt.declined:
         return attempt
 
-    stacked = {var for new in rolled.values() for var in _stacked_outputs(new)}
+    stacked = {var for new in rolled.values() for var in new.stacked}
     finals = {row: final for new in rolled.values() for row, final in new.finals.items()}
     regatherer = Regatherer([*attempt.eqns, *jaxpr.eqns[position:]], jaxpr.outvars, stacked, finals)
     attempt.eqns = regatherer.rewrite()
-    attempt.declined = _too_costly(jaxpr, rolled, regatherer)
-    return attempt
-
-
-def _stacked_outputs(rolled: Rolled) -> list[Var]:
-    return variables(unstack.invars[0] for unstack in rolled.after)
-
-
-def _too_costly(
-    jaxpr: Jaxpr, rolled: dict[Loop, Rolled], regatherer: Regatherer
-) -> dict[Loop, str]:
-    """The loops that must stay unrolled for the rest to fit in the memory allowed."""
-    allowed = forms.allowed_growth(
-        sum(map(bytes_of, (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars)))
+    attempt.declined = over_budget(
+        rolled, regatherer.gathered, regatherer.loose, outside.spare_bytes
     )
-    extra = {loop: _extra_bytes(loop, new, regatherer) for loop, new in rolled.items()}
-    declined = {}
-    for loop in sorted(extra, key=extra.__getitem__):
-        allowed -= extra[loop]
-        if allowed < 0:
-            what = "inputs" if 2 * rolled[loop].copied_bytes > extra[loop] else "values"
-            declined[loop] = (
-                f"rolling would stack the steps' separate {what}, "
-                f"which takes {extra[loop] / 1e6:.1f} MB more memory"
-            )
-    return declined
-
-
-def _extra_bytes(loop: Loop, rolled: Rolled, regatherer: Regatherer) -> int:
-    """Memory that the unrolled loop can do without: all but the rows that it gathers too."""
-    extra = rolled.copied_bytes + rolled.captured_bytes
-    for stacked in _stacked_outputs(rolled):
-        not_gathered = max(0, loop.steps - regatherer.gathered[stacked])
-        extra += not_gathered * bytes_of(stacked) // loop.steps
-    return extra
+    return attempt

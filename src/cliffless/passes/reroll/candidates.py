@@ -9,7 +9,7 @@ import numpy as np
 from cliffless.compat.jaxprs import Eqn
 from cliffless.cost.effort import effort_of
 from cliffless.ir.atoms import bytes_of
-from cliffless.ir.compare import Structure
+from cliffless.ir.compare import Structure, is_contiguous_slice
 from cliffless.ir.primitives import only_reshapes
 from cliffless.ir.windows import cuts_windows
 from cliffless.passes.forms import FEWEST_STEPS, is_compile_cliff
@@ -45,9 +45,6 @@ def choose_loops(
         for piece in _free_pieces(repeat, taken):
             if _only_moves_data(wiring, piece):
                 continue
-            effort = effort_of(wiring.step(piece))
-            if not is_compile_cliff(effort, piece.count, piece.period):
-                continue
             for whole in wiring.loops_in(piece):
                 for loop in _without_sparse_escapes(wiring, whole):
                     if loop not in declined and _is_cliff(wiring, loop):
@@ -79,8 +76,10 @@ def _only_moves_data(wiring: Wiring, repeat: Repeat) -> bool:
 
 
 def _is_cliff(wiring: Wiring, loop: Loop) -> bool:
-    stacked = sum(len(steps) > loop.steps // 2 for steps in wiring.escapes(loop).values())
-    return is_compile_cliff(effort_of(wiring.step(loop)), loop.steps, stacked)
+    step = wiring.step(loop)
+    stacks = any(len(steps) > loop.steps // 2 for steps in wiring.escapes(loop).values())
+    varies = any(map(is_contiguous_slice, step)) or wiring.has_varying_operands(loop)
+    return is_compile_cliff(effort_of(step), loop.steps, stacks=stacks, varies=varies)
 
 
 def _without_sparse_escapes(wiring: Wiring, loop: Loop) -> Iterator[Loop]:

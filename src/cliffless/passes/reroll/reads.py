@@ -23,6 +23,7 @@ class Outside:
     constants: Mapping[Var, Any]
     window_of: WindowFinder
     splits: Splits | None
+    spare_bytes: int
 
 
 class Reads:
@@ -54,6 +55,8 @@ class Reads:
             return self._body.reshape(read, shape_of(atoms[0]))
         if identities not in self.sequences:
             self.copied_bytes += len(atoms) * bytes_of(atoms[0])
+            if self.copied_bytes > self._outside.spare_bytes:
+                raise Declined("stacking the steps' separate inputs would take too much memory")
             stacked = self._before.apply(lambda *rows: jnp.stack(rows), *atoms[self._order])
             self.sequences[identities] = stacked, Var(atoms[0].aval)
         return self.sequences[identities][1]

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var
-from cliffless.ir.atoms import bytes_of
+from cliffless.ir.atoms import bytes_of, identity_of
 from cliffless.passes.forms import FEWEST_STEPS
 from cliffless.passes.reroll.repeats import Repeat
 
@@ -47,6 +47,7 @@ class Wiring:
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.eqns: list[Eqn] = jaxpr.eqns
+        self._inputs = set(jaxpr.invars)
         self._variables = [var for eqn in self.eqns for var in eqn.outvars]
         number = {var: -2 - i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
         number.update((var, i) for i, var in enumerate(self._variables))
@@ -71,6 +72,15 @@ class Wiring:
     def column(self, loop: Loop, operand: int) -> list[Atom]:
         first, stop = self._first_operand[[loop.start, loop.stop]]
         return self._atoms[first + operand : stop : len(loop.sources)]
+
+    def has_varying_operands(self, loop: Loop) -> bool:
+        """Whether the steps take different values from outside, other than separate arguments."""
+        columns = (self.column(loop, i) for i, source in enumerate(loop.sources) if source is None)
+        return any(
+            identity_of(one) != identity_of(other)
+            and not (isinstance(one, Var) and one in self._inputs)
+            for _, one, other, *_ in columns
+        )
 
     def last_user(self, index: int) -> Eqn | None:
         """The last equation to use this equation's first output, unless that is a result."""

@@ -42,6 +42,10 @@ class Rolled:
     copied_bytes: int
     captured_bytes: int
 
+    @property
+    def stacked(self) -> Sequence[Var]:
+        return self.scan.split_outputs(self.scan.eqn.outvars)[1]
+
 
 @dataclass
 class _Carry:

@@ -1,0 +1,111 @@
+"""Run the benchmarks: python -m benchmarks [NAME ...]
+
+A wrong value, or a pass that did not fire as declared, makes the exit status 1. A missed speed
+target is only reported, because timings depend on the machine and its load.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.compare import Comparison, Timing, compare
+from benchmarks.program import Program
+from benchmarks.programs import PROGRAMS
+from cliffless.api.measure import warm_up
+from cliffless.cli.units import duration, ratio, size
+
+_COLUMNS = ("", "trace", "rewrite", "lower", "compile", "first call", "run", "temporaries")
+
+
+def faults(program: Program, result: Comparison) -> Iterator[str]:
+    if set(result.fired) != set(program.passes):
+        yield f"expected the passes {list(program.passes)}, but {list(result.fired)} fired"
+    if result.difference > program.tolerance:
+        yield f"the values differ by {result.difference:.2g}, more than {program.tolerance:.2g}"
+
+
+def targets(program: Program, results: Mapping[str, Comparison]) -> Iterator[tuple[str, bool]]:
+    ours, stock = results[program.name].ours, results[program.name].stock
+    if stock is not None:
+        pairs = {"first call": (stock.first_call, ours.first_call), "run": (stock.run, ours.run)}
+        for name, least in program.targets.items():
+            before, after = pairs[name]
+            yield (
+                f"{name} {ratio(before, after)} stock's speed, target {least:.3g}×",
+                before >= least * after,
+            )
+    if program.scales is not None:
+        yield (
+            f"passes take {ours.rewrite / ours.trace:.0%} of tracing's time",
+            ours.rewrite < ours.trace,
+        )
+    if program.scales in results:
+        growth = ours.compile / results[program.scales].ours.compile
+        yield f"XLA compiles in {growth:.2f}× the time of {program.scales}", growth < 1.5
+
+
+def table(result: Comparison) -> Table:
+    def cells(timing: Timing) -> list[str]:
+        *times, temporary_bytes = asdict(timing).values()
+        return [duration(seconds) if seconds else "" for seconds in times] + [size(temporary_bytes)]
+
+    view = Table(*_COLUMNS, box=box.MARKDOWN)
+    if result.stock is not None:
+        view.add_row("stock", *cells(result.stock))
+    view.add_row("cliffless", *cells(result.ours))
+    view.add_row("peer", *[""] * 5, duration(result.peer_run))
+    return view
+
+
+def main(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Programs to run. Default: all.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="Time spent on each run timing.")] = 3.0,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Also write the figures here.")
+    ] = None,
+) -> None:
+    if unknown := [name for name in names or () if name not in PROGRAMS]:
+        raise typer.BadParameter(f"no program {unknown[0]!r}. They are: {', '.join(PROGRAMS)}.")
+    if json_file is not None and not json_file.parent.is_dir():
+        raise typer.BadParameter(f"the folder {json_file.parent} does not exist.")
+    os.environ["CLIFFLESS"] = "strict"
+    jax.config.update("jax_enable_compilation_cache", False)
+    console = Console(highlight=False, markup=False, width=110)
+    console.print(
+        f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    )
+    warm_up()
+    results: dict[str, Comparison] = {}
+    failed = False
+    for program in (PROGRAMS[name] for name in names or PROGRAMS):
+        console.print(f"\n{program.name} (peer: {program.peer.__name__})", style="bold")
+        result = results[program.name] = compare(program, seconds)
+        console.print(table(result))
+        console.print(
+            f"passes: {', '.join(result.fired) or 'none'}; difference: {result.difference:.2g}"
+        )
+        for text, is_met in targets(program, results):
+            console.print(
+                f"{'met' if is_met else 'MISSED'}: {text}", style=None if is_met else "yellow"
+            )
+        for fault in faults(program, result):
+            console.print(f"FAILED: {fault}", style="red")
+            failed = True
+    if json_file is not None:
+        json_file.write_text(json.dumps({name: asdict(r) for name, r in results.items()}, indent=2))
+    raise typer.Exit(int(failed))
+
+
+if __name__ == "__main__":
+    typer.run(main)

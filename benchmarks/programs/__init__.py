@@ -1,0 +1,5 @@
+"""Every benchmark program. Add a module for each kind of cliff, and list it here."""
+
+from benchmarks.programs import loops, no_cliff
+
+PROGRAMS = {program.name: program for module in (loops, no_cliff) for program in module.PROGRAMS}

@@ -1,0 +1,3 @@
+from cliffless.cli.main import app
+
+app(prog_name="cliffless")

@@ -1,0 +1,96 @@
+"""`cliffless demo`: stock JAX and cliffless on the same programs, measured live."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from rich import box
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from cliffless.api import measure
+from cliffless.api.explain import observed
+from cliffless.cli import showcase
+from cliffless.cli.units import duration, ratio
+
+
+@dataclass(frozen=True)
+class Example:
+    title: str
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+def examples(steps: int) -> list[Example]:
+    # Stock's compile time for the second grows faster than its steps, so it gets fewer.
+    fewer = max(steps * 3 // 20, 20)
+    return [
+        Example(
+            f"IndRNN as a scan: {steps} steps, 32×128 lanes",
+            showcase.indrnn_scan,
+            showcase.indrnn_args(steps, 32, 128),
+        ),
+        Example(
+            f"Discounted returns by scan(unroll=True): {fewer} steps, 32 lanes",
+            showcase.returns_unrolled_scan,
+            showcase.returns_args(fewer, 32),
+        ),
+        Example(
+            f"IndRNN as a Python loop: {steps} steps, 8×64 lanes",
+            showcase.indrnn_python_loop,
+            showcase.indrnn_args(steps, 8, 64),
+        ),
+    ]
+
+
+def run(steps: int, console: Console) -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+    console.print(
+        f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. Every figure is measured now."
+    )
+    console.print("Most of the wait is stock JAX compiling.")
+    measure.warm_up()
+    chosen = examples(steps)
+    for number, example in enumerate(chosen, start=1):
+        console.print(f"\n[{number}/{len(chosen)}] {example.title}", style="bold", markup=False)
+        _compare(example, console)
+
+
+def _compare(example: Example, console: Console) -> None:
+    args = jax.device_put(example.args)
+    jitted, reports = observed(example.fn)
+    columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task("starting")
+
+        def show(activity: str) -> None:
+            progress.reset(task, description=activity)
+            if not console.is_terminal and "compiling" in activity:
+                console.print(f"  {activity} ...")
+
+        ours = measure.first_call(jitted, args, lambda stage: show(f"cliffless.jit: {stage}"))
+        stock = measure.first_call(
+            jax.jit(example.fn), args, lambda stage: show(f"jax.jit: {stage}")
+        )
+        show("timing both")
+        runs = measure.run_times([lambda: stock.compiled(*args), lambda: ours.compiled(*args)], 1.0)
+
+    table = Table("", "jax.jit", "cliffless.jit", "speed-up", box=box.SIMPLE_HEAD, show_edge=False)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for label, (before, after) in {
+        "first call": (stock.total, ours.total),
+        "run time": runs,
+    }.items():
+        table.add_row(label, duration(before), duration(after), f"[bold]{ratio(before, after)}")
+    console.print(table)
+    console.print(
+        f" largest difference: {measure.largest_difference(stock.result, ours.result):.2g}"
+    )
+    for finding in (finding for report in reports for finding in report.findings):
+        verdict = "" if finding.applied else " declined"
+        console.print(f" {finding.kind}{verdict}: {finding.detail}", style="dim", markup=False)

@@ -1,0 +1,31 @@
+"""The command line."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from cliffless.api import engine
+from cliffless.cli import demo as demo_module
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """An optimising layer for JAX."""
+    try:
+        engine.make_pipeline()
+    except ValueError as error:  # a wrong CLIFFLESS
+        typer.echo(f"cliffless: {error}", err=True)
+        raise typer.Exit(2) from error
+
+
+@app.command()
+def demo(
+    steps: Annotated[
+        int, typer.Option(min=20, max=10_000, help="Steps of the longest loops.")
+    ] = 1000,
+) -> None:
+    """Run stock JAX and cliffless side by side, in about a minute."""
+    demo_module.run(steps, Console(highlight=False))
