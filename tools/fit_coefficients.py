@@ -19,7 +19,7 @@ Function = Callable[[mp.mpf], mp.mpf]
 
 @dataclass(frozen=True)
 class Fit:
-    """`target` on [low, high], where an error of e changes the result by `weight` * e, relatively."""
+    """`target` on [low, high], where an error e costs the result a relative `weight` * e."""
 
     name: str
     formula: str

@@ -233,7 +233,7 @@ def test_the_variable_turns_it_off(monkeypatch):
     assert not has_kernel(cliffless.jit(indrnn_scan, strict=True))
     assert cliffless.explain(indrnn_scan)(X, W).findings == ()
     monkeypatch.setenv("CLIFFLESS", "of")
-    with pytest.raises(ValueError, match="CLIFFLESS='of'.*on, off, strict"):
+    with pytest.raises(ValueError, match=r"CLIFFLESS='of'.*on, off, strict"):
         cliffless.jit(indrnn)
 
 

@@ -29,6 +29,7 @@ def jit(
 
 def jit(
     fn: Any = ...,
+    /,
     *,
     disable: str | Iterable[str] = (),
     strict: bool = False,

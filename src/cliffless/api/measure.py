@@ -1,5 +1,6 @@
 """Timing jitted functions side by side."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -38,6 +39,7 @@ def first_call(
 ) -> FirstCall:
     """Clear JAX's caches, then trace, lower, compile and run. `on_stage` hears each begin."""
     jax.clear_caches()
+    gc.collect()  # or freeing the last program would be charged to this one
     seconds = []
 
     def timed(stage: str, work: Callable[[], Any]) -> Any:

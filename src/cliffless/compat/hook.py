@@ -113,8 +113,8 @@ def _describe_program(
     **_: Any,
 ) -> Lowering:
     inner = (sharding for sharding, _ in dispatch.get_intermediate_shardings(closed_jaxpr.jaxpr))
-    shardings = dict.fromkeys(itertools.chain(in_shardings, out_shardings, inner))
-    backend, _, device_count = pxla._get_and_check_device_assignment(
+    shardings = list(dict.fromkeys(itertools.chain(in_shardings, out_shardings, inner)))
+    backend, _devices, device_count = pxla._get_and_check_device_assignment(
         [(sharding, stages.MismatchType.ARG_SHARDING, None) for sharding in shardings],
         context_mesh,
     )

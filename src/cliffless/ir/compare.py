@@ -52,7 +52,7 @@ class Structure:
         return self._known[id(aval)][1]
 
     def _parameter(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PLAIN_TYPES:
             return value
         if kind is Tag:

@@ -9,20 +9,23 @@ from cliffless.ir.atoms import is_array
 IDENTITIES = frozenset({"copy", "name", "pvary", "stage", "stop_gradient"})
 
 ARITHMETIC = frozenset(
-    """abs add add_any and ceil clamp convert_element_type eq floor fma ge gt integer_pow is_finite
-    le lt max min mul ne neg not one_minus_square or round select_n shift_left
-    shift_right_arithmetic shift_right_logical sign square sub xor bitcast_convert_type
-    population_count clz""".split()
+    {"add", "add_any", "sub", "mul", "fma", "neg", "abs", "sign", "max", "min", "clamp"}
+    | {"square", "one_minus_square", "integer_pow", "floor", "ceil", "round", "is_finite"}
+    | {"eq", "ne", "lt", "le", "gt", "ge", "select_n", "and", "or", "xor", "not"}
+    | {"shift_left", "shift_right_arithmetic", "shift_right_logical", "population_count", "clz"}
+    | {"convert_element_type", "bitcast_convert_type"}
 )
 MATHS = frozenset(
-    """acos acosh asin asinh atan atan2 atanh cbrt cos cosh digamma div erf erf_inv erfc exp exp2
-    expm1 lgamma log log1p log2 logistic pow rem rsqrt sin sinh sqrt tan tanh""".split()
+    {"div", "rem", "pow", "sqrt", "rsqrt", "cbrt", "erf", "erfc", "erf_inv", "lgamma", "digamma"}
+    | {"exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "sin", "cos", "tan"}
+    | {"asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 )
 ELEMENTWISE = IDENTITIES | ARITHMETIC | MATHS
 
 # Each output element is one element of the first operand.
 VIEWS = frozenset(
-    "broadcast_in_dim dynamic_slice reshape rev slice split squeeze transpose unstack".split()
+    {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev"}
+    | {"slice", "dynamic_slice", "split", "unstack"}
 )
 
 # Primitives that run one jaxpr once, on their operands, with the parameter that holds it.

@@ -87,6 +87,10 @@ def _broadcast(eqn: Eqn, broadcast_dimensions: Sequence[int], **_: Any) -> Origi
     return [origin.get(axis) for axis in range(aval_of(eqn.outvars[0]).ndim)]
 
 
+def _reduction(eqn: Eqn, axes: Sequence[int], **_: Any) -> Origins:
+    return _remaining(eqn, 0, axes)
+
+
 def _product(eqn: Eqn, dimension_numbers: Any, **_: Any) -> Origins:
     (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
     return [
@@ -102,7 +106,7 @@ _AXIS_MAPS: dict[str, Callable[..., Origins]] = {
     "transpose": lambda eqn, permutation, **_: [(0, axis) for axis in permutation],
     "squeeze": lambda eqn, dimensions, **_: _remaining(eqn, 0, dimensions),
     "unstack": lambda eqn, axis, **_: _remaining(eqn, 0, (axis,)),
-    **dict.fromkeys(
-        ("reduce_sum", "reduce_max", "reduce_min"), lambda eqn, axes, **_: _remaining(eqn, 0, axes)
-    ),
+    "reduce_sum": _reduction,
+    "reduce_max": _reduction,
+    "reduce_min": _reduction,
 }

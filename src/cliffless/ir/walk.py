@@ -103,7 +103,7 @@ def _enter(eqn: Eqn, inner: Jaxpr, context: Context, splits: Splits | None) -> C
 
 
 def _inner_split_axes(eqn: Eqn, inner: Jaxpr, splits: Splits) -> tuple[SplitAxes, ...]:
-    if inner is eqn.params.get("cond_jaxpr"):
+    if eqn.primitive.name == "while" and inner is eqn.params["cond_jaxpr"]:
         return tuple(map(unknown_split, inner.invars))
     axes = []
     # A `cond` and a `while` have extra operands at the front. A scan strips a leading axis.

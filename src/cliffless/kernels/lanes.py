@@ -139,7 +139,8 @@ class _NestBuilder:
         self._scalars = elementwise.Scalars(self._compute)
 
     def build(self, outputs: Mapping[Result, ir.Buffer]) -> ir.Nest:
-        body, after = self._body, []
+        body = self._body
+        after: list[ir.Statement] = []
         carries = list(body.carries)
         for result, buffer in outputs.items():
             output = body.outputs[result.position]

@@ -146,23 +146,22 @@ def cos(x: Vector) -> Vector:
 def _odd_rational(
     x: Vector, limit: float, above: Sequence[float], below: Sequence[float]
 ) -> Vector:
-    """x P(x²) / Q(x²) for a function that rises to ±1, and rounds to it past ±limit."""
-    size = abs(x)
-    z = size * size
-    ratio = size * _polynomial(z, above) / _polynomial(z, below)
-    return (size > limit).select(1, ratio.at_most(1)).intrinsic("copysign", x)
+    """x P(x²) / Q(x²), for a function that rises to ±1. The ratio must reach 1 at `limit`."""
+    x = x.at_most(limit).at_least(-limit)
+    z = x * x
+    return (x * _polynomial(z, above) / _polynomial(z, below)).at_most(1).at_least(-1)
 
 
 def tanh(x: Vector) -> Vector:
     if x.bit_count == 32:
-        return _odd_rational(x, 9.01, coefficients.TANH_P[32], coefficients.TANH_Q[32])
+        return _odd_rational(x, 9.0, coefficients.TANH_P[32], coefficients.TANH_Q[32])
     grown = expm1(abs(x).at_most(20) * 2)
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
 def erf(x: Vector) -> Vector:
     if x.bit_count == 32:
-        return _odd_rational(x, 3.91, coefficients.ERF_P[32], coefficients.ERF_Q[32])
+        return _odd_rational(x, 3.92, coefficients.ERF_P[32], coefficients.ERF_Q[32])
     size = abs(x).at_most(6)
     square = size * size
     near = size.fma(_polynomial(square, coefficients.ERF_NEAR[64]), size)

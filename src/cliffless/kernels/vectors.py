@@ -29,7 +29,7 @@ def unsigned(bits: int) -> np.dtype:
 
 
 class Spelled(llvm.Value):  # type: ignore[misc]
-    """An operand in LLVM's own syntax, for what llvmlite cannot write: splats and opaque callees."""
+    """An operand in LLVM's own syntax, for what llvmlite lacks: splats and opaque callees."""
 
     def __init__(self, type: llvm.Type, text: str) -> None:
         self.type, self._text = type, text

@@ -61,7 +61,7 @@ def _free_pieces(repeat: Repeat, taken: np.ndarray) -> list[Repeat]:
 
 
 def _only_moves_data(wiring: Wiring, repeat: Repeat) -> bool:
-    """Such a repeat, as from `list(xs)` or `jnp.array(ys)`, goes away with the loop that it serves."""
+    """Such a repeat, as from `list(xs)` or `jnp.array(ys)`, goes away with its loop."""
 
     def is_part_of_a_concatenation(index: int) -> bool:
         eqn, user = wiring.eqns[index], wiring.last_user(index)

@@ -75,7 +75,7 @@ class Reads:
         return self.sequences[key][1]
 
     def windows(self, windows: Sequence[Window], in_body: Callable[[], Atom]) -> Atom:
-        """One window per step, up to a reshape. `in_body` gives the array that they are cut from."""
+        """One window per step, up to a reshape. `in_body` gives the array they are cut from."""
         base, size = windows[0].base, windows[0].size
         starts = np.array([window.start for window in windows])
         moving = np.flatnonzero((starts != starts[0]).any(axis=0)).tolist()

@@ -25,7 +25,7 @@ class Repeat:
 
 def find_repeats(tokens: np.ndarray, fewest: int) -> list[Repeat]:
     """Every maximal run with at least `fewest` copies (3 or more), at its shortest period."""
-    repeats = []
+    repeats: list[Repeat] = []
     windows, width = tokens.astype(np.int64), 1
     while (width // 2 + 1) * fewest <= len(tokens):
         order = np.argsort(windows, kind="stable")

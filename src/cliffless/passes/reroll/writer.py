@@ -115,7 +115,7 @@ class _Writer:
         return [windows_cut_by(eqn)[0] for eqn in eqns]
 
     def _reads_backwards(self) -> bool:
-        """Whether the first moving read goes down. A reversed scan then reads and stacks in place."""
+        """Whether the first moving read goes down. A reversed scan then needs no copies."""
 
         def windows(step: int) -> Iterator[Window | None]:
             for eqn in self._wiring.step(self._loop, step):

@@ -1,0 +1,42 @@
+# Each target sets up what it needs in $(VENV). Only Python 3.11 or newer, with pip, is assumed.
+PYTHON ?= python3
+VENV ?= .venv
+# A JAX version to pin, as in `make test JAX=0.10.2`. The default is the newest for this Python.
+JAX ?=
+# Passed on to the command, as in `make bench ARGS=loop_indrnn`.
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed-jax$(JAX)
+
+.PHONY: demo test bench lint clean
+
+demo: $(INSTALLED)-base
+	$(BIN)/cliffless demo $(ARGS)
+
+test: $(INSTALLED)-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+bench: $(INSTALLED)-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(INSTALLED)-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf $(VENV)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+		"cliffless needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(VENV)
+
+# The stem is an extra in pyproject.toml, or `base` for none.
+$(INSTALLED)-%: pyproject.toml | $(BIN)/pip
+	@echo "Installing into $(VENV) ..."
+	$(BIN)/pip install --quiet --disable-pip-version-check \
+		--editable '.$(if $(filter base,$*),,[$*])' $(if $(JAX),jax==$(JAX))
+	@rm -f $(filter-out $(INSTALLED)-%,$(wildcard $(VENV)/.installed-*))
+	@touch $@

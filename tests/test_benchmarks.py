@@ -1,0 +1,49 @@
+"""The benchmarks' checks. Nothing here asserts on a time."""
+
+import json
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from helpers import indrnn_args, run_python
+
+from benchmarks.__main__ import faults
+from benchmarks.compare import compare
+from benchmarks.programs import PROGRAMS
+from cliffless.api.explain import observed
+from cliffless.api.measure import largest_difference
+
+
+@pytest.mark.parametrize("name", [name for name, p in PROGRAMS.items() if p.with_stock])
+def test_each_program_fires_its_passes_and_equals_its_peer(name):
+    program = PROGRAMS[name]
+    args = program.make_args()
+    jitted, reports = observed(program.fn)
+    result = jitted(*args)
+    assert {finding.kind for finding in reports[0].findings if finding.applied} == set(
+        program.passes
+    )
+    assert largest_difference(result, program.peer(*args)) <= program.tolerance
+
+
+def test_a_wrong_value_or_a_pass_that_did_not_fire_is_a_fault():
+    program = replace(PROGRAMS["loop_indrnn"], make_args=indrnn_args)
+    assert list(faults(program, compare(program, seconds=0))) == []
+    wrong = replace(program, passes=("reroll",), peer=lambda x, w: x)
+    assert len(list(faults(wrong, compare(wrong, seconds=0)))) == 2
+
+
+def test_the_command_writes_every_figure(tmp_path):
+    file = tmp_path / "figures.json"
+    done = run_python("-m", "benchmarks", "loop_indrnn", "--seconds", "0", "--json", str(file))
+    assert "target 2×" in done.stdout
+    figures = json.loads(file.read_text())["loop_indrnn"]
+    assert figures["fired"] == ["kernel"]
+    assert figures["stock"]["temporary_bytes"] > figures["ours"]["temporary_bytes"]
+
+
+def test_largest_difference_does_not_hide_nan():
+    values = np.array([np.nan, np.inf, 1])
+    assert largest_difference(values, jax.numpy.array([np.nan, np.inf, 1.5])) == 0.5
+    assert largest_difference(values, np.array([0, np.inf, 1])) == np.inf
