@@ -11,7 +11,7 @@ def as_kernel(function):
 
     def run(*arrays):
         size = len(arrays[0])
-        rows = [np.resize(array, (FEWEST_STEPS, -(-size // FEWEST_STEPS))) for array in arrays]
+        rows = [np.resize(array, (FEWEST_STEPS, size // FEWEST_STEPS + 2)) for array in arrays]
         mapped = cliffless.jit(lambda *xs: jax.lax.map(lambda x: function(*x), xs))
         jitted, reports = observed(mapped)
         results = jitted(*rows)

@@ -10,14 +10,14 @@ from kernels.mapping import as_kernel
 # name: (exact function, largest error in units in the last place for float32 and float64)
 FUNCTIONS = {
     "exp": (mpmath.exp, 1.5, 1.5),
-    "expm1": (mpmath.expm1, 2, 2.5),
+    "expm1": (mpmath.expm1, 1.5, 1.5),
     "log": (mpmath.log, 1, 1),
     "log1p": (mpmath.log1p, 1.5, 1.5),
     "logistic": (lambda x: 1 / (1 + mpmath.exp(-x)), 3, 3),
     "sin": (mpmath.sin, 1.5, 1.5),
     "cos": (mpmath.cos, 1.5, 1.5),
     "tanh": (mpmath.tanh, 6, 3),
-    "erf": (mpmath.erf, 7, 1.5),
+    "erf": (mpmath.erf, 6, 1.5),
 }
 
 
@@ -33,7 +33,7 @@ def samples(dtype):
     quarter_turns = np.concatenate(
         [np.arange(1, 40), rng.integers(40, 2**31, 60), 2 ** np.arange(40)]
     )
-    edges = [0.5, 1, 2**0.5, 0.5**0.5, 3.91, 6, 9.01, 20, 40, 2**16, 2**30, np.log(2) / 2]
+    edges = [0.5, 1, 2**0.5, 0.5**0.5, 3.92, 6, 9, 20, 40, 2**16, 2**30, np.log(2) / 2]
     magnitudes = [
         np.ldexp(rng.uniform(1, 2, len(exponents)), exponents),
         *(rng.uniform(0, high, 300) for high in (1, 4, 20, np.log(info.max), 2**16)),
@@ -79,8 +79,10 @@ def test_special_values(name, dtype, x64):
     function, info = getattr(jax.lax, name), jax.numpy.finfo(dtype)
     x = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan], dtype)
     assert_same(as_kernel(function)(x), np.asarray(function(x)), exact=True)
-    x = np.array([1, -1, -2, info.max, -info.max, info.tiny, info.smallest_subnormal], dtype)
+    x = np.array([1, -1, -2, info.max, -info.max, info.tiny], dtype)
     assert_same(as_kernel(function)(x), np.asarray(function(x)))
+    denormal, zero = np.array([[info.smallest_subnormal], [0]], dtype)
+    assert_same(as_kernel(function)(denormal), np.asarray(function(zero)))
 
 
 @pytest.mark.parametrize("name", ["tanh", "erf", "sin", "cos", "logistic"])

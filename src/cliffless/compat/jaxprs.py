@@ -22,7 +22,7 @@ Jaxpr: TypeAlias = Any
 
 check_jaxpr = core.check_jaxpr
 stacked_aval = core.unmapped_leading_aval
-unstack_p = lax.unstack_p
+stack_p, unstack_p = lax.stack_p, lax.unstack_p
 
 _ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
 _SCAN_HAS_FLAT_TREES = "ft_in" in inspect.signature(loops._scan_impl).parameters

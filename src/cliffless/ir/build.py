@@ -38,6 +38,14 @@ class Builder:
             return operand
         return self.apply(lambda x: jax.lax.reshape(x, shape), operand)
 
+    def stack(self, rows: Sequence[Atom]) -> Var:
+        """Written directly, because tracing thousands of operands is slow."""
+        stacked = Var(jaxprs.stacked_aval(len(rows), rows[0].aval))
+        self.eqns.append(
+            jaxprs.new_eqn(jaxprs.stack_p, rows, [stacked], {"axis": 0}, like=self.like)
+        )
+        return stacked
+
     def define(self, var: Var, value: Atom) -> None:
         """Make `var` hold `value`, so that its users need not change."""
         self.eqns.append(jaxprs.new_eqn(jax.lax.copy_p, [value], [var], {}, like=self.like))

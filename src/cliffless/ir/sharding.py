@@ -4,7 +4,7 @@ XLA chooses the shardings of intermediates after we have run, so this is an esti
 the arguments' shardings forward, and takes every axis to be split where it has no rule.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
@@ -100,7 +100,7 @@ def _product(eqn: Eqn, dimension_numbers: Any, **_: Any) -> Origins:
     ]
 
 
-_AXIS_MAPS: dict[str, Callable[..., Origins]] = {
+_AXIS_MAPS: dict[str, Any] = {
     "broadcast_in_dim": _broadcast,
     "dot_general": _product,
     "transpose": lambda eqn, permutation, **_: [(0, axis) for axis in permutation],

@@ -4,8 +4,9 @@ A kernel is a list of nests. A nest is a scalar program that runs once for each 
 or all at once. Its statements are in SSA form, and reach memory through affine addresses.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import jax.numpy as jnp
@@ -20,8 +21,15 @@ DTYPES = (BOOL, *INTEGERS, *FLOATS)
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
+    """`parts` separate arrays of `size` elements each. A load or store says which part it means."""
+
     dtype: np.dtype
     size: int
+    parts: int = 1
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +102,7 @@ class Load:
     result: Value
     buffer: Buffer
     address: Affine
+    part: Affine = Affine()
 
 
 @dataclass(frozen=True)
@@ -101,6 +110,7 @@ class Store:
     value: Operand
     buffer: Buffer
     address: Affine
+    part: Affine = Affine()
 
 
 @dataclass(frozen=True)
@@ -135,7 +145,19 @@ class Kernel:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     nests: tuple[Nest, ...]
-    in_place: dict[int, int] = field(default_factory=dict)
+    in_place: dict[Buffer, Buffer]
+
+    @property
+    def aliases(self) -> dict[int, int]:
+        """`in_place`, as positions among the call's operands and results."""
+        operands, results = first_parts(self.inputs), first_parts(self.outputs)
+        return {operands[source]: results[target] for source, target in self.in_place.items()}
+
+
+def first_parts(buffers: Sequence[Buffer]) -> dict[Buffer, int]:
+    """Where each buffer starts in a flat list of all their parts."""
+    starts = itertools.accumulate((buffer.parts for buffer in buffers), initial=0)
+    return dict(zip(buffers, starts, strict=False))
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -146,7 +168,7 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
             yield from walk(statement.body)
 
 
-def values_read(statement: Statement) -> list[Value]:
+def symbols_read(statement: Statement) -> list[Value | Axis]:
     """What the statement itself reads: for a loop, not what its body does."""
     read: list[Operand | Axis]
     if isinstance(statement, Compute):
@@ -155,15 +177,18 @@ def values_read(statement: Statement) -> list[Value]:
         read = [operand for carry in statement.carries for operand in (carry.initial, carry.next)]
     else:
         read = [symbol for symbol, _ in statement.address.terms]
-        read += [statement.value] if isinstance(statement, Store) else []
-    return [operand for operand in read if isinstance(operand, Value)]
+        if not isinstance(statement, Position):
+            read += [symbol for symbol, _ in statement.part.terms]
+        if isinstance(statement, Store):
+            read.append(statement.value)
+    return [symbol for symbol in read if not isinstance(symbol, Constant)]
 
 
 def constant_values(body: Sequence[Statement]) -> dict[Value, Compute]:
     """The values computed from constants alone, which LLVM folds away, with their statements."""
     found: dict[Value, Compute] = {}
     for statement in body:
-        if isinstance(statement, Compute) and all(v in found for v in values_read(statement)):
+        if isinstance(statement, Compute) and all(v in found for v in symbols_read(statement)):
             found[statement.result] = statement
     return found
 

@@ -13,7 +13,7 @@ import numpy as np
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var, aval_of
 from cliffless.ir.atoms import identity_of, is_array, literal_value, shape_of, size_of
 from cliffless.ir.build import inline
-from cliffless.ir.dataflow import producers, variables
+from cliffless.ir.dataflow import producers
 from cliffless.ir.findings import Declined
 from cliffless.ir.scans import Scan
 from cliffless.kernels import elementwise, ir, views
@@ -28,10 +28,13 @@ Evaluation = Generator[Element, Operand, Operand]
 
 @dataclass(frozen=True)
 class Result:
-    """Output `position` of the scan, written to `var` with its axes in this order."""
+    """Output `position` of the scan, written to one variable or to one per row.
+
+    One variable has its axes in the order of `permutation`, if that is given.
+    """
 
     position: int
-    var: Var
+    parts: tuple[Var, ...]
     permutation: Shape | None = None
 
 
@@ -42,18 +45,20 @@ class Surroundings:
     Attributes:
         results: The outputs that are used.
         absorbed: Equations before the scan that the kernel computes itself, by their output.
+        separate: Sequences that are read from their rows, so that they need not be stacked.
         reusable: Operands whose memory nothing else needs.
     """
 
     results: Sequence[Result]
     absorbed: Mapping[Var, Eqn] = field(default_factory=dict)
+    separate: Mapping[Var, Sequence[Atom]] = field(default_factory=dict)
     reusable: frozenset[Var] = frozenset()
 
 
 def translate(scan: Scan, around: Surroundings) -> tuple[ir.Kernel, list[Atom]]:
     """The kernel, and the atoms that it takes as inputs. Raises `Declined` if there is none."""
-    body = _Body(scan, around.absorbed)
-    outputs = {result: _buffer_for(result.var) for result in around.results}
+    body = _Body(scan, around)
+    outputs = {result: _buffer_for(result.parts) for result in around.results}
     by_shape: dict[Shape, list[Result]] = {}
     for result in around.results:
         shape = views.without_unit_axes(shape_of(body.outputs[result.position]))
@@ -62,16 +67,20 @@ def translate(scan: Scan, around: Surroundings) -> tuple[ir.Kernel, list[Atom]]:
         _NestBuilder(body, shape).build({result: outputs[result] for result in results})
         for shape, results in by_shape.items()
     )
-    atoms = [atom for atom, _ in body.inputs.values()]
-    inputs = tuple(buffer for _, buffer in body.inputs.values())
-    reusable = {v: body.inputs[v][1] for v in variables(atoms) if v in around.reusable}
-    in_place: dict[int, int] = {}
-    for number, (result, target) in enumerate(outputs.items()):
-        for atom, source in reusable.items():
-            fits = (shape_of(atom), source.dtype) == (shape_of(result.var), target.dtype)
-            if fits and _overwrites_only_what_it_read(nests, source, target):
-                in_place[inputs.index(reusable.pop(atom))] = number
+    in_place: dict[ir.Buffer, ir.Buffer] = {}
+    for (atom, *_), source in (body.inputs[key] for key in body.inputs if key in around.reusable):
+        for result, target in outputs.items():
+            fits = (shape_of(atom), source.dtype, 1) == (
+                shape_of(result.parts[0]),
+                target.dtype,
+                target.parts,
+            )
+            is_free = source.parts == 1 and target not in in_place.values()
+            if fits and is_free and _overwrites_only_what_it_read(nests, source, target):
+                in_place[source] = target
                 break
+    inputs = tuple(buffer for _, buffer in body.inputs.values())
+    atoms = [atom for parts, _ in body.inputs.values() for atom in parts]
     return ir.Kernel(inputs, tuple(outputs.values()), nests, in_place), atoms
 
 
@@ -98,26 +107,27 @@ def _dtype_of(atom: Atom) -> np.dtype:
     return dtype
 
 
-def _buffer_for(atom: Atom) -> ir.Buffer:
-    return ir.Buffer(_dtype_of(atom), size_of(atom))
+def _buffer_for(parts: Sequence[Atom]) -> ir.Buffer:
+    return ir.Buffer(_dtype_of(parts[0]), size_of(parts[0]), len(parts))
 
 
 class _Body:
     """The scan's body with its calls inlined, and the buffers that its nests have asked for."""
 
-    def __init__(self, scan: Scan, absorbed: Mapping[Var, Eqn]) -> None:
-        self.scan = scan
+    def __init__(self, scan: Scan, around: Surroundings) -> None:
+        self.scan, self.separate = scan, around.separate
         invariants, self.initial, sequences = scan.split_inputs(scan.eqn.invars)
         _, carries, rows = scan.split_inputs([Var(var.aval) for var in scan.body.invars])
         eqns: list[Eqn] = []
         self.outputs = inline(scan.body, [*invariants, *carries, *rows], eqns, through_calls=True)
-        self.producers = {**absorbed, **producers(eqns)}
+        self.producers = {**around.absorbed, **producers(eqns)}
         self.carries = {var: position for position, var in enumerate(carries)}
         self.sequences = dict(zip(rows, sequences, strict=True))
-        self.inputs: dict[Hashable, tuple[Atom, ir.Buffer]] = {}
+        self.inputs: dict[Hashable, tuple[Sequence[Atom], ir.Buffer]] = {}
 
     def input_buffer(self, atom: Atom) -> ir.Buffer:
-        return self.inputs.setdefault(identity_of(atom), (atom, _buffer_for(atom)))[1]
+        parts = self.separate.get(atom, [atom]) if isinstance(atom, Var) else [atom]
+        return self.inputs.setdefault(identity_of(atom), (parts, _buffer_for(parts)))[1]
 
 
 class _NestBuilder:
@@ -147,10 +157,13 @@ class _NestBuilder:
             index = views.with_unit_axes(list(map(Affine.of, self._lanes)), shape_of(output))
             is_carry = result.position < len(carries)
             value = self._evaluate(carries[result.position] if is_carry else output, index)
-            index = index if is_carry else (self._row, *index)
+            part = self._row if buffer.parts > 1 else Affine()
+            index = index if is_carry or buffer.parts > 1 else (self._row, *index)
             if result.permutation is not None:
                 index = tuple(index[axis] for axis in result.permutation)
-            store = ir.Store(value, buffer, views.address_of(index, shape_of(result.var)))
+            store = ir.Store(
+                value, buffer, views.address_of(index, shape_of(result.parts[0])), part
+            )
             (after if is_carry else self._inside).append(store)
         closed = []
         while self._open_carries:
@@ -190,6 +203,9 @@ class _NestBuilder:
             return self._carry(atom, index)
         elif atom in body.sequences:
             return (yield body.sequences[atom], (self._row, *index))
+        elif atom in body.separate:
+            address = views.address_of(index[1:], shape_of(atom)[1:])
+            return self._append(ir.Load(Value(dtype), body.input_buffer(atom), address, index[0]))
         elif atom in body.producers:
             return (yield from self._computed_element(body.producers[atom], atom, index))
         address = views.address_of(index, shape_of(atom))
@@ -248,8 +264,7 @@ class _NestBuilder:
 
     def _append(self, statement: ir.Compute | ir.Position | ir.Load) -> Value:
         """Place the statement in the loop only if it depends on the step."""
-        counts = not isinstance(statement, ir.Compute) and statement.address.factor(self._counter)
-        if counts or not self._per_step.isdisjoint(ir.values_read(statement)):
+        if not self._per_step.isdisjoint(ir.symbols_read(statement)):
             self._per_step.add(statement.result)
             self._inside.append(statement)
         else:

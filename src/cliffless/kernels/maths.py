@@ -54,30 +54,33 @@ def _power_of_two(biased_exponent: Vector, like: Vector) -> Vector:
     return (biased_exponent << np.finfo(like.dtype).nmant).viewed(like.dtype)
 
 
-def _reduced_expm1(x: Vector, bias: int) -> tuple[Vector, Vector]:
-    """With x = n ln 2 + r: exp(r) - 1, and the integer n + bias."""
+def _reduced_expm1(x: Vector, bias: int) -> tuple[Vector, Vector, Vector]:
+    """With x = n ln 2 + r: exp(r) - 1 as an exact head and a tail, and the integer n + bias."""
     n, exponent = _round_product(x, float(1 / _LN2), bias)
     high, low = _parts(_LN2, x, 2)
-    r = n.fma(-low, n.fma(-high, x))
-    return (r * r).fma(_polynomial(r, coefficients.EXP[x.bit_count]), r), exponent
+    head = n.fma(-high, x)
+    r = n.fma(-low, head)
+    return head, (r * r).fma(_polynomial(r, coefficients.EXP[x.bit_count]), n * -low), exponent
 
 
 def exp(x: Vector) -> Vector:
     largest = np.finfo(x.dtype).maxexp
     limit = (largest + 2) * math.log(2)
-    fraction, exponent = _reduced_expm1(x.at_most(limit).at_least(-1.25 * limit), 2 * (largest - 1))
+    head, tail, exponent = _reduced_expm1(
+        x.at_most(limit).at_least(-1.25 * limit), 2 * (largest - 1)
+    )
     # Two factors, because 2^n itself overflows just before exp(x) does.
     half = exponent >> 1
     scale = _power_of_two(half, x)
-    return fraction.fma(scale, scale) * _power_of_two(exponent - half, x)
+    return (head + tail).fma(scale, scale) * _power_of_two(exponent - half, x)
 
 
 def expm1(x: Vector) -> Vector:
     info = np.finfo(x.dtype)
     clamped = x.at_most((info.maxexp + 0.25) * math.log(2)).at_least(-40)
-    fraction, exponent = _reduced_expm1(clamped, info.maxexp - 2)
+    head, tail, exponent = _reduced_expm1(clamped, info.maxexp - 2)
     half_scale = _power_of_two(exponent, x)  # halved for the same reason as in `exp`
-    result = fraction.fma(half_scale, half_scale - 0.5) * 2
+    result = tail.fma(half_scale, head.fma(half_scale, half_scale - 0.5)) * 2
     return (abs(x) < float(info.eps) / 4).select(x, result)
 
 

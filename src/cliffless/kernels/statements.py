@@ -20,10 +20,10 @@ class Emitter(abc.ABC):
         self.known: dict[ir.Value | ir.Axis, Vector] = {}
 
     @abc.abstractmethod
-    def load(self, buffer: ir.Buffer, address: ir.Affine) -> Vector: ...
+    def load(self, load: ir.Load) -> Vector: ...
 
     @abc.abstractmethod
-    def store(self, vector: Vector, buffer: ir.Buffer, address: ir.Affine) -> None: ...
+    def store(self, vector: Vector, store: ir.Store) -> None: ...
 
     @abc.abstractmethod
     def position(self, address: ir.Affine) -> Vector: ...
@@ -44,10 +44,10 @@ class Emitter(abc.ABC):
                     self.known[result] = scalar.emit(op, vectors, result.dtype)
                 case ir.Position(result, address):
                     self.known[result] = self.position(address)
-                case ir.Load(result, buffer, address):
-                    self.known[result] = self.load(buffer, address)
-                case ir.Store(value, buffer, address):
-                    self.store(self.read(value, self.width), buffer, address)
+                case ir.Load(result):
+                    self.known[result] = self.load(statement)
+                case ir.Store(value):
+                    self.store(self.read(value, self.width), statement)
                 case ir.Loop():
                     self.start_carries(statement)
                     self.run_steps(statement, 0, statement.counter.extent)

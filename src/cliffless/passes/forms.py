@@ -13,6 +13,7 @@ FEWEST_STEPS = 8
 # What XLA's compiler takes for each step of an unrolled loop.
 _SECONDS_PER_EQUATION, _SECONDS_PER_FUNCTION, _SECONDS_PER_UNIQUE_STEP = 0.5e-3, 2.5e-3, 20e-3
 _CLIFF_SECONDS = 0.08  # about what the rolled form takes
+_SECONDS_PER_STACKED_OPERAND = 5e-3
 
 # A tile's compile time is bounded by these, so that it does not depend on the number of steps.
 _MOST_STEPS_PER_TILE, _MOST_EQUATIONS_PER_TILE = 16, 256
@@ -26,24 +27,32 @@ _CPU_CACHE_BYTES = 32 * 1024  # carries this small cost next to nothing to store
 _CPU_THREADED_STEP_SECONDS = 100e-6  # from here on, XLA spreads unrolled steps over its threads
 
 
-def is_compile_cliff(step: Effort, steps: int, *, stacks: bool, varies: bool) -> bool:
-    """Whether the unrolled loop takes clearly longer to compile than a rolled one.
+def unrolled_compile_seconds(step: Effort, steps: int, *, stacks: bool, varies: bool) -> float:
+    """Equal fusions are compiled once, so a stack of plain layers is quick.
 
-    Equal fusions are compiled once, so a stack of plain layers is no cliff. Each step needs code
-    of its own if its result is stacked, or if it cannot fuse and `varies` in an offset or constant.
+    Each step needs code of its own if its result is stacked, or if it cannot fuse and `varies`
+    in an offset or a constant.
     """
     seconds = step.equations * _SECONDS_PER_EQUATION
     if not step.products:
         seconds += (step.maths + step.launches) * _SECONDS_PER_FUNCTION
     if stacks or (varies and step.launches):
         seconds += _SECONDS_PER_UNIQUE_STEP
-    return steps >= FEWEST_STEPS and steps * seconds >= _CLIFF_SECONDS
+    return steps * seconds
+
+
+def is_compile_cliff(steps: int, unrolled_seconds: float, stacked_operands: int = 0) -> bool:
+    """Whether a rolled loop, with a stack of this many operands, compiles clearly sooner."""
+    rolled_seconds = _CLIFF_SECONDS + stacked_operands * _SECONDS_PER_STACKED_OPERAND
+    return steps >= FEWEST_STEPS and unrolled_seconds >= rolled_seconds
 
 
 def unrolling_is_a_cliff(scan: Scan) -> bool:
     stacks = bool(scan.split_outputs(scan.eqn.outvars)[1])
     varies = bool(scan.split_inputs(scan.eqn.invars)[2])
-    return is_compile_cliff(effort_of(scan.body.eqns), scan.length, stacks=stacks, varies=varies)
+    step = effort_of(scan.body.eqns)
+    seconds = unrolled_compile_seconds(step, scan.length, stacks=stacks, varies=varies)
+    return is_compile_cliff(scan.length, seconds)
 
 
 def allowed_growth(size: int) -> int:

@@ -48,7 +48,7 @@ def test_effects_keep_their_order():
 
 def test_steps_that_switch_configuration():
     def fn(h):
-        for _ in range(20):
+        for _ in range(40):
             with set_xla_metadata(mark="inner"):
                 h = jnp.tanh(h)
             h = h + 1
@@ -60,11 +60,11 @@ def test_steps_that_switch_configuration():
 def test_values_that_are_not_arrays():
     def fn(h):
         token = jax.lax.create_token()
-        for _ in range(20):
-            h, token = jax.lax.optimization_barrier((jnp.tanh(h), token))
-        return h
+        for _ in range(40):
+            h, token = jnp.tanh(h), jax.lax.after_all(token)
+        return h, token
 
-    assert "cannot carry" in check(fn, W).reasons("reroll")
+    assert "cannot carry" in cliffless.explain(fn)(W).findings[0].detail
 
 
 def test_large_separate_weights_are_not_stacked():
@@ -79,11 +79,19 @@ def test_large_separate_weights_are_not_stacked():
     assert "separate inputs" in outcome.reasons("reroll")
 
 
-def test_large_separate_results_are_not_stacked():
-    def fn(h):
-        return [h := jnp.tanh(h + 0.5) for _ in range(16)]
+def test_separate_results_are_not_copied_out_one_by_one():
+    def fn(x, w):
+        h = x[0]
+        return [h := jnp.tanh(h @ jnp.outer(w, w) + row) for row in x]
 
-    assert "MB more memory" in check(fn, normal(50_000)).reasons("reroll")
+    assert "`jnp.stack`" in check(fn, X, W).reasons("reroll")
+
+
+def test_an_optimiser_step_is_no_cliff():
+    def update(parameters, gradients):
+        return jax.tree.map(lambda p, g: p - g / jnp.sqrt(g * g + 1), parameters, gradients)
+
+    assert check(update, list(X), list(-X)).findings == ()
 
 
 def test_a_long_fused_chain_is_not_made_slower():
@@ -108,6 +116,8 @@ def test_stacking_inputs_must_not_outweigh_the_loop():
         return sum((row * i).max() for i, row in enumerate(rows))
 
     assert "slower to run" in check(fn, list(normal(20, 10_000))).reasons("reroll")
+    norm = check(lambda rows: sum((row * row).sum() for row in rows), list(normal(50, 8)))
+    assert "no sooner" in norm.reasons("reroll")
 
 
 def test_values_handed_to_a_loop_that_does_not_keep_them():
@@ -148,7 +158,7 @@ def test_equal_forward_rules_with_different_derivatives():
         return function
 
     def fn(x):
-        for t in range(20):
+        for t in range(40):
             x = scaled_gradient(1.0 + (t < 5) * t)(x)
         return x
 

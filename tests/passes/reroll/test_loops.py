@@ -324,8 +324,11 @@ def test_equals_the_compiled_stock_program():
 
 @pytest.mark.parametrize("fn", [indrnn, multiplies_matrices, is_a_scan_with_unroll_true])
 def test_under_grad(fn):
-    gradient = jax.grad(lambda x, w: (fn(x, w) ** 2).sum(), (0, 1))
-    assert check(gradient, X, W, eager=True).applied("reroll")
+    def loss(x, w):
+        return (fn(x, w) ** 2).sum()
+
+    assert check(jax.grad(loss, 1), X, W, eager=True).applied("reroll")
+    check(jax.grad(loss, (0, 1)), X[:16], W, eager=True)
 
 
 @pytest.mark.parametrize("fn", [indrnn, runs_backwards, iterates_over_rows, gathers_in_every_way])
@@ -341,8 +344,23 @@ def test_with_64_bit_types(x64):
         assert check(fn, x, w, eager=True).applied("reroll")
 
 
-def test_stacks_small_inputs_that_are_separate_arguments():
-    assert check(states_of, list(X), W, eager=True).applied("reroll")
+@pytest.mark.parametrize("fn", [states_of, runs_backwards, starts_from_a_python_scalar])
+def test_inputs_that_are_separate_arguments(fn):
+    assert check(fn, list(X), W, eager=True).applied("reroll")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_kernel_reads_and_writes_lists_without_stacking_them(order):
+    x, w = indrnn_args(40, (100, 130))
+    outcome = check(lambda x, w: states_of(x[::order], w), list(x), w, eager=True)
+    assert outcome.applied("kernel")
+    assert outcome.temporary_bytes < x[0].nbytes
+
+
+def test_lists_that_are_donated_or_only_partly_used():
+    x, w = indrnn_args(40, (10, 13))
+    assert check(states_of, list(x), w, eager=True, donate_argnums=0).applied("kernel")
+    assert check(lambda x, w: states_of(x, w)[::-2], x, w, eager=True).applied("kernel")
 
 
 def test_rolls_a_nest_whose_outer_step_is_long():

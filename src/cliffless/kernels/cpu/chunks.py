@@ -1,6 +1,6 @@
 """The LLVM function that runs one chunk of a scheduled nest."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir as llvm
 
@@ -29,13 +29,13 @@ class _Block(Emitter):
         self,
         code: Code,
         plan: Schedule,
-        pointers: Mapping[ir.Buffer, llvm.Value],
+        start_of: Callable[[ir.Buffer, Vector], llvm.Value],
         number: Vector,
         width: int,
     ) -> None:
         super().__init__(code, width, plan.varying)
         self.number = number
-        self._inner, self._pointers = plan.inner, pointers
+        self._inner, self._start_of = plan.inner, start_of
         self._is_tiled = plan.steps_per_tile is not None
         self._first_lane = number % plan.blocks_per_row * plan.width
         self.known.update(_unravel(number // plan.blocks_per_row, plan.outer))
@@ -52,39 +52,36 @@ class _Block(Emitter):
                 total += symbols[symbol] * factor
         return total
 
-    def _pointer(self, buffer: ir.Buffer, address: ir.Affine, lane: Vector | None) -> llvm.Value:
-        offset = self._offset(address, lane)
-        return self.code.offset(self._pointers[buffer], offset, buffer.dtype.itemsize)
+    def _pointer(self, access: ir.Load | ir.Store, lane: Vector | None = None) -> llvm.Value:
+        start = self._start_of(access.buffer, self._offset(access.part))
+        offset = self._offset(access.address, lane)
+        return self.code.offset(start, offset, access.buffer.dtype.itemsize)
 
-    def load(self, buffer: ir.Buffer, address: ir.Affine) -> Vector:
-        code, access = self.code, access_along(address, self._inner)
+    def load(self, load: ir.Load) -> Vector:
+        code, dtype, access = self.code, load.buffer.dtype, access_along(load.address, self._inner)
         if access is Access.SCATTERED:
             return code.assemble(
-                buffer.dtype,
-                self.width,
-                lambda lane: code.load(self._pointer(buffer, address, lane), buffer.dtype),
+                dtype, self.width, lambda i: code.load(self._pointer(load, i), dtype)
             )
-        pointer = self._pointer(buffer, address, None)
+        pointer = self._pointer(load)
         if access is Access.SHARED:
-            return code.load(pointer, buffer.dtype)
-        self._prefetch(pointer, buffer, for_writing=False)
-        return code.load(pointer, buffer.dtype, self.width)
+            return code.load(pointer, dtype)
+        self._prefetch(pointer, load.buffer, for_writing=False)
+        return code.load(pointer, dtype, self.width)
 
-    def store(self, vector: Vector, buffer: ir.Buffer, address: ir.Affine) -> None:
+    def store(self, vector: Vector, store: ir.Store) -> None:
         code = self.code
-        if access_along(address, self._inner) is Access.SCATTERED:
+        if access_along(store.address, self._inner) is Access.SCATTERED:
             read = vector.lanes()
-            code.loop(
-                0, self.width, lambda i: code.store(read(i), self._pointer(buffer, address, i))
-            )
+            code.loop(0, self.width, lambda i: code.store(read(i), self._pointer(store, i)))
         else:
-            pointer = self._pointer(buffer, address, None)
-            self._prefetch(pointer, buffer, for_writing=True)
+            pointer = self._pointer(store)
+            self._prefetch(pointer, store.buffer, for_writing=True)
             code.store(vector, pointer)
 
     def _prefetch(self, pointer: llvm.Value, buffer: ir.Buffer, *, for_writing: bool) -> None:
         """Fetch for the blocks that follow: the hardware is slow to pick up a tile's short runs."""
-        if self._is_tiled and buffer.size * buffer.dtype.itemsize >= _SMALLEST_PREFETCHED_BYTES:
+        if self._is_tiled and buffer.bytes * buffer.parts >= _SMALLEST_PREFETCHED_BYTES:
             hints = I32(int(for_writing)), I32(3), I32(1)  # into every cache level, as data
             for line in range(0, self.width * buffer.dtype.itemsize, _CACHE_LINE_BYTES):
                 ahead = self.code.offset(pointer, _PREFETCH_DISTANCE_BYTES + line)
@@ -104,22 +101,28 @@ def emit_chunk(
     function.attributes.add("noinline")
     code = Code(function)
     table, first, end = code.args[0], code.index(code.args[1]), code.index(code.args[2])
-    pointers = {
-        buffer: code.builder.load(code.offset(table, index, 8), typ=POINTER)
-        for index, buffer in enumerate(buffers)
-    }
+    firsts = ir.first_parts(buffers)
+
+    def look_up(buffer: ir.Buffer, part: Vector) -> llvm.Value:
+        return code.builder.load(code.offset(table, part + firsts[buffer], 8), typ=POINTER)
+
+    # Loaded up front: LLVM cannot tell that the kernel's stores leave the table alone.
+    whole = {buffer: look_up(buffer, code.constant(0)) for buffer in buffers if buffer.parts == 1}
+
+    def start_of(buffer: ir.Buffer, part: Vector) -> llvm.Value:
+        return whole[buffer] if buffer in whole else look_up(buffer, part)
 
     def for_each_block(run: Callable[[_Block], None]) -> None:
         def visit(number: Vector) -> None:
             last_width = plan.row_length % plan.width
             if not last_width:
-                run(_Block(code, plan, pointers, number, plan.width))
+                run(_Block(code, plan, start_of, number, plan.width))
                 return
             is_last = (number % plan.blocks_per_row).eq(plan.blocks_per_row - 1)
             with code.builder.if_else(is_last.value) as branches:
                 for branch, width in zip(branches, (last_width, plan.width), strict=True):
                     with branch:
-                        run(_Block(code, plan, pointers, number, width))
+                        run(_Block(code, plan, start_of, number, width))
 
         code.loop(first, end, visit)
 

@@ -9,7 +9,7 @@ from cliffless.kernels import ir
 from cliffless.kernels.cpu import abi, threads
 from cliffless.kernels.cpu.chunks import emit_chunk
 from cliffless.kernels.cpu.schedule import Schedule
-from cliffless.kernels.vectors import I32, I64, POINTER, Code
+from cliffless.kernels.vectors import I32, I64, POINTER, Code, Vector
 
 ENTRY_POINT = "handler"
 
@@ -59,24 +59,32 @@ def _ask_for_huge_pages(code: Code, buffers: llvm.Value, kernel: ir.Kernel) -> N
 
     NumPy gives the same advice for its own arrays. If it is refused, nothing is lost but speed.
     """
-    for index, output in enumerate(kernel.outputs, len(kernel.inputs)):
-        size = output.size * output.dtype.itemsize
-        if size >= 4 * _HUGE_PAGE_BYTES:
-            start = code.index(abi.field(code, buffers, 8 * index, I64))
+    firsts = ir.first_parts((*kernel.inputs, *kernel.outputs))
+    for output in kernel.outputs:
+        if output.parts == 1 and output.bytes >= 4 * _HUGE_PAGE_BYTES:
+            start = code.index(abi.field(code, buffers, 8 * firsts[output], I64))
             first = (start + (_HUGE_PAGE_BYTES - 1)) & -_HUGE_PAGE_BYTES
-            length = ((start + size) & -_HUGE_PAGE_BYTES) - first
+            length = ((start + output.bytes) & -_HUGE_PAGE_BYTES) - first
             code.call("madvise", I32, first.value, length.value, I32(_MADV_HUGEPAGE))
 
 
 def _buffer_table(code: Code, frame: llvm.Value, kernel: ir.Kernel) -> llvm.Value:
     """An array of the data pointers: the inputs', then the outputs'."""
-    groups = (abi.FRAME_ARGUMENTS, kernel.inputs), (abi.FRAME_RESULTS, kernel.outputs)
-    pointers = [
-        abi.field(code, abi.field(code, abi.field(code, frame, group), 8 * i), abi.BUFFER_DATA)
-        for group, buffers in groups
-        for i in range(len(buffers))
-    ]
-    table = code.stack(8 * len(pointers))
-    for index, pointer in enumerate(pointers):
-        code.builder.store(pointer, code.offset(table, index, 8))
+    inputs, outputs = (sum(b.parts for b in group) for group in (kernel.inputs, kernel.outputs))
+    table = code.stack(8 * (inputs + outputs))
+
+    def copy_pointers(group: int, first: int, count: int) -> None:
+        def copy(index: Vector) -> None:
+            buffer = code.builder.load(
+                code.offset(abi.field(code, frame, group), index, 8), typ=POINTER
+            )
+            code.builder.store(
+                abi.field(code, buffer, abi.BUFFER_DATA), code.offset(table, index + first, 8)
+            )
+
+        if count:
+            code.loop(0, count, copy)
+
+    copy_pointers(abi.FRAME_ARGUMENTS, 0, inputs)
+    copy_pointers(abi.FRAME_RESULTS, inputs, outputs)
     return table

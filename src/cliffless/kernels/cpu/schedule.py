@@ -117,8 +117,8 @@ class Schedule:
     def spill_layout(self) -> tuple[dict[ir.Value, int], int]:
         """Where a block keeps each value between tiles, and the bytes that it needs in all."""
         before, loop, after = split_at_loop(self.nest)
-        carried = {carry.next for carry in loop.carries}
-        needed = carried.union(*(ir.values_read(s) for s in ir.walk([*loop.body, *after])))
+        carried: set[object] = {carry.next for carry in loop.carries}
+        needed = carried.union(*(ir.symbols_read(s) for s in ir.walk([*loop.body, *after])))
         needed -= ir.constant_values(before).keys()  # recomputed, so that LLVM still sees them
         earlier = [s.result for s in before if not isinstance(s, ir.Store | ir.Loop)]
         values = [c.current for c in loop.carries] + [value for value in earlier if value in needed]

@@ -39,13 +39,13 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
             continue
         target = loader.register(handler_module(plan.kernel, plan.schedules), host())
         calls[scan.eqn] = kernel_call(
-            target, plan.inputs, plan.outputs, plan.kernel.in_place, like=scan.eqn
+            target, plan.inputs, plan.outputs, plan.kernel.aliases, like=scan.eqn
         )
         neighbourhood.written_by_kernel(plan.outputs)
         findings.append(Finding("kernel", True, source_of([scan.eqn]), _describe(scan, plan)))
     if not calls:
         return jaxpr, findings
-    # A transpose whose result a kernel now writes has to go.
+    # A transpose or unstack whose results a kernel now writes has to go.
     written = {var for call in calls.values() for var in call.outvars}
     eqns = [
         calls.get(eqn, eqn) for eqn in jaxpr.eqns if eqn in calls or written.isdisjoint(eqn.outvars)

@@ -57,7 +57,9 @@ def plan_kernel(scan: Scan, around: lanes.Surroundings, context: Context) -> Pla
         raise Declined("the body is too large to compile quickly")
     schedules = [schedule(nest, host().vector_bytes) for nest in kernel.nests]
     _check_that_it_pays(schedules, context)
-    return Plan(kernel, inputs, [result.var for result in around.results], schedules)
+    return Plan(
+        kernel, inputs, [var for result in around.results for var in result.parts], schedules
+    )
 
 
 def _is_one_chain_of_float64_maths(plan: Schedule) -> bool:

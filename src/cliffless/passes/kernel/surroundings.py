@@ -1,11 +1,11 @@
 """What a kernel takes over from the equations around its scan.
 
 XLA cannot fuse into a custom call. So the kernel does the cheap work on either side itself,
-which saves storing `zeros_like(h)`, `x * scale` or a transposed copy of a sequence.
+which saves storing `zeros_like(h)`, `x * scale`, or a transposed or stacked copy of a sequence.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var, aval_of
 from cliffless.ir.atoms import bytes_of, is_array, shape_of, size_of
@@ -16,6 +16,7 @@ from cliffless.ir.scans import Scan
 from cliffless.kernels import elementwise, ir, views
 from cliffless.kernels.lanes import Result, Surroundings
 
+_MOST_SEPARATE_ROWS = 4096  # their pointers go on the stack
 _MOST_ABSORBED = 64
 _SMALLEST_REUSED_BYTES = 64 * 1024
 
@@ -26,17 +27,16 @@ class Neighbourhood:
     def __init__(self, jaxpr: Jaxpr, context: Context) -> None:
         self._producers = producers(jaxpr.eqns)
         self._uses: Counter[Var] = use_counts(jaxpr.eqns, jaxpr.outvars)
-        self._transposes = {
-            eqn.invars[0]: eqn
-            for eqn in jaxpr.eqns
-            if eqn.primitive.name == "transpose" and isinstance(eqn.invars[0], Var)
-        }
+        self._users: dict[Var, list[Eqn]] = {}
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name in ("transpose", "unstack") and isinstance(eqn.invars[0], Var):
+                self._users.setdefault(eqn.invars[0], []).append(eqn)
         self._donated = {jaxpr.invars[position] for position in context.donated}
         self._written: set[Var] = set()
 
     def around(self, scan: Scan) -> Surroundings:
         results = [
-            self._result(i, var) for i, var in enumerate(scan.eqn.outvars) if self._uses[var]
+            r for position in range(len(scan.eqn.outvars)) for r in self._results(scan, position)
         ]
         absorbed: dict[Var, Eqn] = {}
         pending = variables(scan.eqn.invars)
@@ -47,7 +47,12 @@ class Neighbourhood:
                 absorbed[var] = eqn
                 pending += variables(eqn.invars)
         reusable = frozenset(filter(self._is_reusable, variables(scan.eqn.invars)))
-        return Surroundings(results, absorbed, reusable)
+        separate = {
+            var: self._producers[var].invars
+            for var in variables(scan.split_inputs(scan.eqn.invars)[2])
+            if self._uses[var] == 1 and _is_along_rows(self._producers.get(var), "stack")
+        }
+        return Surroundings(results, absorbed, separate, reusable)
 
     def written_by_kernel(self, outputs: Iterable[Var]) -> None:
         """Later kernels must read these, not what they were computed from."""
@@ -62,11 +67,22 @@ class Neighbourhood:
         is_owned = var in self._donated or var in self._written or (eqn is not None and not is_view)
         return is_owned and self._uses[var] == 1 and bytes_of(var) >= _SMALLEST_REUSED_BYTES
 
-    def _result(self, position: int, var: Var) -> Result:
-        transpose = self._transposes.get(var)
-        if transpose is not None and self._uses[var] == 1 and _keeps_rows_whole(transpose):
-            return Result(position, transpose.outvars[0], tuple(transpose.params["permutation"]))
-        return Result(position, var)
+    def _results(self, scan: Scan, position: int) -> Iterator[Result]:
+        """The forms in which one of the scan's outputs is used."""
+        var = scan.eqn.outvars[position]
+        is_stacked = position >= len(scan.split_outputs(scan.eqn.outvars)[0])
+        uses, transpose = self._uses[var], None
+        for user in self._users.get(var, ()):
+            if user.primitive.name == "transpose":
+                transpose = user if _keeps_rows_whole(user) else transpose
+            elif is_stacked and _is_along_rows(user, "unstack"):
+                if 2 * sum(self._uses[row] > 0 for row in user.outvars) >= scan.length:
+                    uses -= 1
+                    yield Result(position, tuple(user.outvars))
+        if transpose is not None and uses == 1:
+            yield Result(position, (transpose.outvars[0],), tuple(transpose.params["permutation"]))
+        elif uses:
+            yield Result(position, (var,))
 
     def _is_cheap(self, eqn: Eqn, output: Var) -> bool:
         name = eqn.primitive.name
@@ -84,6 +100,12 @@ class Neighbourhood:
         if name == "broadcast_in_dim":
             return size_of(eqn.invars[0]) == 1 or _keeps_rows_whole(eqn)
         return name in ("squeeze", "slice", "rev", "transpose") and _keeps_rows_whole(eqn)
+
+
+def _is_along_rows(eqn: Eqn | None, name: str) -> bool:
+    if eqn is None or eqn.primitive.name != name:
+        return False
+    return eqn.params["axis"] == 0 and len(eqn.invars) + len(eqn.outvars) <= _MOST_SEPARATE_ROWS
 
 
 def _is_plain(atom: Atom) -> bool:

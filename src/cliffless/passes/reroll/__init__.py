@@ -7,7 +7,7 @@ Preconditions:
 1. The same operations repeat, wired alike, often enough to be slow to compile (`candidates`).
 2. They have no effects, and work on arrays under one mesh and configuration (`writer`).
 3. No step reads along an axis that may be sharded (`reads`).
-4. The rolled loop is not slower (`forms`), and needs little more memory (`memory`).
+4. The rolled loop is not slower (`forms`), and needs little more memory (`budget`).
 """
 
 from cliffless.compat.jaxprs import Jaxpr, with_eqns
@@ -15,8 +15,8 @@ from cliffless.ir.context import Context
 from cliffless.ir.findings import Declined, Finding
 from cliffless.ir.scans import Scan
 from cliffless.ir.sources import source_of
-from cliffless.passes.forms import unrolling_is_a_cliff
-from cliffless.passes.reroll.attempt import choose_tile, roll
+from cliffless.passes.forms import tile_size, unrolling_is_a_cliff
+from cliffless.passes.reroll.attempt import becomes_a_kernel, roll
 from cliffless.passes.reroll.candidates import choose_loops, repeats_in
 from cliffless.passes.reroll.wiring import Loop, Wiring
 
@@ -54,7 +54,7 @@ def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) 
         if not attempt.declined:
             for loop, tile in attempt.tiles.items():
                 report(loop, True, _became_a_scan(tile))
-            return with_eqns(jaxpr, attempt.eqns)
+            return attempt.jaxpr
         for loop, reason in attempt.declined.items():
             report(loop, False, f"stay unrolled: {reason}")
         declined.update(attempt.declined)
@@ -70,7 +70,7 @@ def _retile_scans(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Ja
         if eqn.primitive.name == "scan" and scan.fully_unrolled and unrolling_is_a_cliff(scan):
             subject, source = f"{scan.length} unrolled steps", source_of([eqn])
             try:
-                tile = choose_tile(scan, context)
+                tile = 1 if becomes_a_kernel(scan, context) else tile_size(scan, context)
             except Declined as reason:
                 findings.append(Finding("reroll", False, source, f"{subject} stay so: {reason}"))
             else:

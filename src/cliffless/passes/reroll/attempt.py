@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cliffless.compat.jaxprs import Eqn, Jaxpr, constants_of
+from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, constants_of, with_eqns
+from cliffless.ir.atoms import bytes_of
 from cliffless.ir.context import Context
 from cliffless.ir.dataflow import producers
 from cliffless.ir.findings import Declined
@@ -12,8 +13,10 @@ from cliffless.ir.windows import WindowFinder
 from cliffless.kernels.lanes import Result, Surroundings
 from cliffless.passes import forms
 from cliffless.passes.kernel.plan import plan_kernel
+from cliffless.passes.kernel.surroundings import Neighbourhood
+from cliffless.passes.reroll.budget import Uses, over_budget
+from cliffless.passes.reroll.candidates import compile_seconds
 from cliffless.passes.reroll.gathers import Regatherer
-from cliffless.passes.reroll.memory import over_budget, spare_bytes
 from cliffless.passes.reroll.reads import Outside
 from cliffless.passes.reroll.wiring import Loop, Wiring
 from cliffless.passes.reroll.writer import Rolled, write_loop
@@ -21,40 +24,42 @@ from cliffless.passes.reroll.writer import Rolled, write_loop
 
 @dataclass
 class Attempt:
-    """`eqns` is the new jaxpr's, and is only usable if nothing was declined."""
+    """`jaxpr` is the rolled program only if nothing was declined."""
 
-    eqns: list[Eqn] = field(default_factory=list)
+    jaxpr: Jaxpr
     tiles: dict[Loop, int] = field(default_factory=dict)
     declined: dict[Loop, str] = field(default_factory=dict)
 
 
-def choose_tile(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
-    """The `unroll` for a loop that was unrolled. Raises `Declined` if it is best left so."""
+def becomes_a_kernel(scan: Scan, context: Context) -> bool:
+    results = [Result(position, (var,)) for position, var in enumerate(scan.eqn.outvars)]
     try:
-        results = [Result(position, var) for position, var in enumerate(scan.eqn.outvars)]
         plan_kernel(scan, Surroundings(results), context)
     except Declined:
-        return forms.tile_size(scan, context, copied_bytes)
-    return 1
+        return False
+    return True
 
 
 def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) -> Attempt:
-    attempt = Attempt()
+    attempt = Attempt(jaxpr)
     definitions = producers(jaxpr.eqns)
-    splits = context.splits_in(jaxpr)
-    outside = Outside(constants_of(jaxpr), WindowFinder(definitions), splits, spare_bytes(jaxpr))
+    outside = Outside(constants_of(jaxpr), WindowFinder(definitions), context.splits_in(jaxpr))
     rolled: dict[Loop, Rolled] = {}
+    kernel_bodies = set()
+    eqns: list[Eqn] = []
     position = 0
     for loop in loops:
         try:
             new = write_loop(wiring, loop, outside)
-            attempt.tiles[loop] = choose_tile(new.scan, context, new.copied_bytes)
+            is_kernel = becomes_a_kernel(new.scan, context)
+            attempt.tiles[loop] = 1 if is_kernel else _tile_size(wiring, loop, new, context)
         except Declined as reason:
             attempt.declined[loop] = str(reason)
             continue
         rolled[loop] = new
+        kernel_bodies.update([new.scan.body] * is_kernel)
         scan = new.scan.with_unroll(attempt.tiles[loop])
-        attempt.eqns += [*jaxpr.eqns[position : loop.start], *new.before, scan, *new.after]
+        eqns += [*jaxpr.eqns[position : loop.start], *new.before, scan, *new.after]
         position = loop.stop
         # Later loops now see this one's values as rows of its outputs.
         definitions.update(producers([scan, *new.after]))
@@ -63,9 +68,29 @@ def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) 
 
     stacked = {var for new in rolled.values() for var in new.stacked}
     finals = {row: final for new in rolled.values() for row, final in new.finals.items()}
-    regatherer = Regatherer([*attempt.eqns, *jaxpr.eqns[position:]], jaxpr.outvars, stacked, finals)
-    attempt.eqns = regatherer.rewrite()
-    attempt.declined = over_budget(
-        rolled, regatherer.gathered, regatherer.loose, outside.spare_bytes
-    )
+    regatherer = Regatherer([*eqns, *jaxpr.eqns[position:]], jaxpr.outvars, stacked, finals)
+    attempt.jaxpr = with_eqns(jaxpr, regatherer.rewrite())
+    never_stored = _never_stored(attempt.jaxpr, kernel_bodies, context)
+    uses = Uses(regatherer.gathered, regatherer.loose, regatherer.returned, never_stored)
+    attempt.declined = over_budget(jaxpr, rolled, uses)
     return attempt
+
+
+def _tile_size(wiring: Wiring, loop: Loop, new: Rolled, context: Context) -> int:
+    operands = loop.steps * len(new.stacks)
+    if operands and not forms.is_compile_cliff(loop.steps, compile_seconds(wiring, loop), operands):
+        raise Declined("stacking the steps' separate inputs would compile no sooner")
+    return forms.tile_size(new.scan, context, sum(map(bytes_of, new.stacks)))
+
+
+def _never_stored(jaxpr: Jaxpr, kernel_bodies: set[Jaxpr], context: Context) -> set[Var]:
+    """The sequences that the kernel pass will read or write as separate rows."""
+    neighbourhood = Neighbourhood(jaxpr, context)
+    found: set[Var] = set()
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "scan" and Scan(eqn).body in kernel_bodies:
+            around = neighbourhood.around(Scan(eqn))
+            found.update(eqn.outvars[r.position] for r in around.results if len(r.parts) > 1)
+            if not context.donated:  # XLA would copy donated rows to keep them from the results
+                found.update(around.separate)
+    return found

@@ -12,7 +12,7 @@ from cliffless.ir.atoms import bytes_of
 from cliffless.ir.compare import Structure, is_contiguous_slice
 from cliffless.ir.primitives import only_reshapes
 from cliffless.ir.windows import cuts_windows
-from cliffless.passes.forms import FEWEST_STEPS, is_compile_cliff
+from cliffless.passes.forms import FEWEST_STEPS, is_compile_cliff, unrolled_compile_seconds
 from cliffless.passes.reroll.repeats import Repeat, find_repeats
 from cliffless.passes.reroll.wiring import Loop, Wiring
 from cliffless.passes.reroll.writer import MOST_CAPTURES
@@ -75,11 +75,23 @@ def _only_moves_data(wiring: Wiring, repeat: Repeat) -> bool:
     )
 
 
-def _is_cliff(wiring: Wiring, loop: Loop) -> bool:
+def compile_seconds(wiring: Wiring, loop: Loop) -> float:
+    """What XLA would take for the loop as it is."""
     step = wiring.step(loop)
     stacks = any(len(steps) > loop.steps // 2 for steps in wiring.escapes(loop).values())
-    varies = any(map(is_contiguous_slice, step)) or wiring.has_varying_operands(loop)
-    return is_compile_cliff(effort_of(step), loop.steps, stacks=stacks, varies=varies)
+    varies = any(map(is_contiguous_slice, step)) or not all(
+        map(wiring.is_input, wiring.varying_operands(loop))
+    )
+    return unrolled_compile_seconds(effort_of(step), loop.steps, stacks=stacks, varies=varies)
+
+
+def _is_cliff(wiring: Wiring, loop: Loop) -> bool:
+    if loop.steps < FEWEST_STEPS:
+        return False
+    has_carries = any(source and source[1] for source in loop.sources)
+    if not has_carries and any(map(wiring.is_input, wiring.varying_operands(loop))):
+        return False  # a map over separate arguments, as in an optimiser: XLA compiles one step
+    return is_compile_cliff(loop.steps, compile_seconds(wiring, loop))
 
 
 def _without_sparse_escapes(wiring: Wiring, loop: Loop) -> Iterator[Loop]:

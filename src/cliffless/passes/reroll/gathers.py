@@ -20,7 +20,7 @@ from cliffless.ir.dataflow import fold_copies, producers, use_counts, variables
 from cliffless.ir.windows import WindowFinder
 
 _MOST_INTERLEAVED = 64
-_MOST_SLICED_ROWS = 16
+MOST_SLICED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Regatherer:
     Attributes:
         gathered: Per stacked output, how many of its rows went into gathers.
         loose: Per stacked output, how many of its rows are still used one by one.
+        returned: How many of those are results of the jaxpr.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Regatherer:
         self._flattened: set[Eqn] = set()
         self.gathered: Counter[Var] = Counter()
         self.loose: Counter[Var] = Counter()
+        self.returned: Counter[Var] = Counter()
 
     def rewrite(self) -> list[Eqn]:
         needed = set(variables(self._results))
@@ -84,7 +86,8 @@ class Regatherer:
         rows = {index: var for index, var in enumerate(eqn.outvars) if var in needed}
         if isinstance(array, Var) and array in self._stacked:
             self.loose[array] = sum(var not in self._finals for var in rows.values())
-        if len(rows) > _MOST_SLICED_ROWS or len(rows) == len(eqn.outvars):
+            self.returned[array] = len(set(rows.values()).intersection(variables(self._results)))
+        if len(rows) > MOST_SLICED_ROWS or len(rows) == len(eqn.outvars):
             return [eqn]
         builder = Builder(eqn)
         for index, var in rows.items():
@@ -173,7 +176,9 @@ def _join(builder: Builder, run: _Run, axis: int, is_stack: bool) -> Atom:
 
     def rows_from(stacked: jax.Array, first: int) -> jax.Array:
         low, high = sorted((first, first + (run.count - 1) * run.stride))
-        rows = jax.lax.slice_in_dim(stacked, low, high + 1, abs(run.stride))
+        rows = stacked
+        if run.count < len(stacked):  # even a whole slice would keep a kernel from transposing
+            rows = jax.lax.slice_in_dim(stacked, low, high + 1, abs(run.stride))
         return (rows if run.stride > 0 else jax.lax.rev(rows, (0,))).reshape(run.count, *shape)
 
     def join(*arrays: jax.Array) -> jax.Array:

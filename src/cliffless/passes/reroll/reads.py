@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Literal, Var, aval_of, row_aval
@@ -23,14 +22,13 @@ class Outside:
     constants: Mapping[Var, Any]
     window_of: WindowFinder
     splits: Splits | None
-    spare_bytes: int
 
 
 class Reads:
     """Collects a scan's invariants and sequences, each as (operand, variable in the body).
 
-    A column is one operand's value at each step. `copied_bytes` is the size of the columns that
-    have to be stacked at run time.
+    A column is one operand's value at each step. `stacks` are those stacked at run time, and
+    `repeated_bytes` is what tables of constants grow by, where steps share an entry.
     """
 
     def __init__(self, outside: Outside, before: Builder, body: Builder, reverse: bool) -> None:
@@ -38,7 +36,8 @@ class Reads:
         self._order = slice(None, None, -1 if reverse else 1)
         self.invariants: dict[Hashable, tuple[Atom, Var]] = {}
         self.sequences: dict[Hashable, tuple[Atom, Var]] = {}
-        self.copied_bytes = 0
+        self.stacks: list[Var] = []
+        self.repeated_bytes = 0
 
     def column(self, atoms: Sequence[Atom]) -> Atom:
         identities = tuple(map(identity_of, atoms))
@@ -48,16 +47,14 @@ class Reads:
             first = values[0].tobytes()
             if all(value.tobytes() == first for value in values):
                 return self.invariant(atoms[0])
-            self.copied_bytes += (len(atoms) - len(set(identities))) * bytes_of(atoms[0])
+            self.repeated_bytes += (len(atoms) - len(set(identities))) * bytes_of(atoms[0])
             return self.table(np.stack(values))
         if (windows := self._windows_of_one_array(atoms)) is not None:
             read = self.windows(windows, lambda: self.invariant(windows[0].base))
             return self._body.reshape(read, shape_of(atoms[0]))
         if identities not in self.sequences:
-            self.copied_bytes += len(atoms) * bytes_of(atoms[0])
-            if self.copied_bytes > self._outside.spare_bytes:
-                raise Declined("stacking the steps' separate inputs would take too much memory")
-            stacked = self._before.apply(lambda *rows: jnp.stack(rows), *atoms[self._order])
+            stacked = self._before.stack(atoms[self._order])
+            self.stacks.append(stacked)
             self.sequences[identities] = stacked, Var(atoms[0].aval)
         return self.sequences[identities][1]
 

@@ -73,14 +73,13 @@ class Wiring:
         first, stop = self._first_operand[[loop.start, loop.stop]]
         return self._atoms[first + operand : stop : len(loop.sources)]
 
-    def has_varying_operands(self, loop: Loop) -> bool:
-        """Whether the steps take different values from outside, other than separate arguments."""
+    def varying_operands(self, loop: Loop) -> list[Atom]:
+        """A sample of each column that takes a different value from outside at each step."""
         columns = (self.column(loop, i) for i, source in enumerate(loop.sources) if source is None)
-        return any(
-            identity_of(one) != identity_of(other)
-            and not (isinstance(one, Var) and one in self._inputs)
-            for _, one, other, *_ in columns
-        )
+        return [one for _, one, other, *_ in columns if identity_of(one) != identity_of(other)]
+
+    def is_input(self, atom: Atom) -> bool:
+        return isinstance(atom, Var) and atom in self._inputs
 
     def last_user(self, index: int) -> Eqn | None:
         """The last equation to use this equation's first output, unless that is a result."""

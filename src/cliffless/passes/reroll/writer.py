@@ -31,16 +31,16 @@ class Rolled:
         before: Equations that prepare the scan's operands.
         after: One `unstack` per stacked output, which defines the rows that escape.
         finals: For a row that is also a carry's last value, the scan's output that holds it.
-        copied_bytes: The size of the inputs that are stacked at run time.
-        captured_bytes: The size of the carries that only keep a value from the middle.
+        stacks: The sequences that are stacked at run time from separate values.
+        added_bytes: The size of repeated constants, and of carries that only keep a value.
     """
 
     before: list[Eqn]
     scan: Scan
     after: list[Eqn]
     finals: dict[Var, Var]
-    copied_bytes: int
-    captured_bytes: int
+    stacks: list[Var]
+    added_bytes: int
 
     @property
     def stacked(self) -> Sequence[Var]:
@@ -106,8 +106,8 @@ class _Writer:
             reverse=self._reverse,
             like=self._like,
         )
-        sizes = self._reads.copied_bytes, self._captured_bytes
-        return Rolled(self._before.eqns, Scan(scan), unstacks, finals, *sizes)
+        added = self._reads.repeated_bytes + self._captured_bytes
+        return Rolled(self._before.eqns, Scan(scan), unstacks, finals, self._reads.stacks, added)
 
     def _windows_cut_at(self, position: int) -> list[Window]:
         loop = self._loop

@@ -1,0 +1,86 @@
+"""Whether the code around rolled loops still keeps the never-worse promise.
+
+The unrolled program is taken to hold only the rows that it gathers, twice: apart, then together.
+Anything else that a scan stacks is extra, because XLA may free or fuse the unrolled values.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from cliffless.compat.jaxprs import Jaxpr, Var
+from cliffless.ir.atoms import bytes_of
+from cliffless.ir.dataflow import variables
+from cliffless.passes.forms import allowed_growth
+from cliffless.passes.reroll.gathers import MOST_SLICED_ROWS
+from cliffless.passes.reroll.wiring import Loop
+from cliffless.passes.reroll.writer import Rolled
+
+
+@dataclass(frozen=True)
+class Uses:
+    """How the stacked sequences of the rolled program are used.
+
+    Attributes:
+        gathered: Per stacked output, how many rows are put together again.
+        loose: Per stacked output, how many rows are used one by one.
+        returned: How many of those are results, and so stored in any case.
+        never_stored: The sequences that a kernel reads or writes as separate rows.
+    """
+
+    gathered: Mapping[Var, int]
+    loose: Mapping[Var, int]
+    returned: Mapping[Var, int]
+    never_stored: Collection[Var]
+
+
+def over_budget(jaxpr: Jaxpr, rolled: Mapping[Loop, Rolled], uses: Uses) -> dict[Loop, str]:
+    """The loops that must stay unrolled, each with the reason."""
+    declined = {
+        loop: "their values are used one by one, and copying each out would be slower; "
+        "gather them with `jnp.stack`"
+        for loop, new in rolled.items()
+        for var in new.stacked
+        if uses.loose[var] > max(MOST_SLICED_ROWS, loop.steps // 2) and var not in uses.never_stored
+    }
+    allowed = allowed_growth(sum(map(bytes_of, (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars))))
+    extra = _extra_bytes(rolled, uses)
+    for loop in sorted(extra.keys() - declined.keys(), key=lambda loop: (extra[loop], loop.start)):
+        allowed -= extra[loop]
+        if allowed < 0 and extra[loop]:
+            declined[loop] = (
+                "rolling would stack the steps' separate values, "
+                f"which takes {extra[loop] / 1e6:.1f} MB more memory"
+            )
+    return declined
+
+
+def _extra_bytes(rolled: Mapping[Loop, Rolled], uses: Uses) -> dict[Loop, int]:
+    last_reader = {v: loop for loop, new in rolled.items() for v in variables(new.scan.eqn.invars)}
+    # Of each stacked output, the bytes that the unrolled program holds as well.
+    kept = {
+        var: min(uses.gathered[var], loop.steps) * bytes_of(var) // loop.steps
+        for loop, new in rolled.items()
+        for var in new.stacked
+    }
+
+    # A sequence that one loop hands to the next can use this room until its last reader is done.
+    room = 2 * sum(kept.values())
+    extra = {}
+    for loop, new in rolled.items():
+        copies = (var for var in new.stacks if var not in uses.never_stored)
+        extra[loop] = new.added_bytes + sum(map(bytes_of, copies))
+        shortfall = max(0, -room)
+        for var in new.stacked:
+            if var in last_reader:
+                room -= bytes_of(var)
+            else:
+                room -= kept[var]
+                if kept[var] or var not in uses.never_stored:
+                    extra[loop] += bytes_of(var) - kept[var]
+            if var in uses.never_stored:
+                extra[loop] += (loop.steps - uses.returned[var]) * bytes_of(var) // loop.steps
+        extra[loop] += max(0, -room) - shortfall
+        for var in kept.keys() & variables(new.scan.eqn.invars):
+            if last_reader[var] == loop and not uses.loose[var]:
+                room += bytes_of(var) - kept[var]
+    return extra
