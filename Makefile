@@ -31,7 +31,9 @@ clean:
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 		"cliffless needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'
-	$(PYTHON) -m venv $(VENV)
+	@# Debian's Python can make an environment, but cannot put pip in it without another package.
+	$(PYTHON) -m venv $(VENV) >/dev/null || \
+		($(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install pip)
 
 # The stem is an extra in pyproject.toml, or `base` for none.
 $(INSTALLED)-%: pyproject.toml | $(BIN)/pip

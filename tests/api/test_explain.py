@@ -47,6 +47,18 @@ def test_a_loop_inside_a_jax_function_is_reported_at_its_call():
     assert finding.source == line_of(lookup, "searchsorted")
 
 
+def test_a_loop_over_a_library_function_is_reported_in_the_users_code():
+    library = {}
+    source = "import jax\ndef cell(h, x): return jax.numpy.tanh(h + x)"
+    exec(compile(source, "/lib/site-packages/cells.py", "exec"), library)
+
+    def run(x):
+        h = x[0]
+        return jnp.stack([h := library["cell"](h, row) for row in jnp.unstack(x)])
+
+    assert cliffless.explain(run)(X).findings[0].source == line_of(run, "jnp.stack")
+
+
 def test_takes_shapes_and_runs_nothing():
     huge = jax.ShapeDtypeStruct((24, 10**6, 10**4), np.float32)
     report = cliffless.explain(indrnn)(huge, weight=jax.ShapeDtypeStruct((10**4,), np.float32))

@@ -303,7 +303,7 @@ def test_stays_off_for_export():
 
 
 _BINARY = [jnp.add, jnp.subtract, jnp.multiply, jnp.maximum, jnp.bitwise_xor, jnp.floor_divide]
-_BINARY += [lambda a, b: jnp.where(a > b, a, 3), lambda a, b: a + (b < 0)]
+_BINARY += [lambda a, b: jnp.where(a > b, a, 3), lambda a, b: a + (b % 2 == 0)]
 
 
 @st.composite

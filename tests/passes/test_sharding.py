@@ -46,7 +46,26 @@ def test_a_sharded_batch(fn, kind):
     assert collectives(outcome.compiled) == []
 
 
-@pytest.mark.parametrize("fn", [indrnn, lambda x, w: indrnn(jnp.cumsum(x * 2, 2), w), elaborate])
+def indexes_with(read):
+    def fn(x, w):
+        h = w * jnp.ones(x.shape[1:])
+        return jnp.stack([h := jnp.tanh(h * w + read(x, t)) for t in range(len(x))])
+
+    return fn
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        indrnn,
+        elaborate,
+        lambda x, w: indrnn(jnp.cumsum(x * 2, 2), w),
+        lambda x, w: indrnn_scan(x, w, unroll=True),
+        indexes_with(lambda x, t: jax.lax.dynamic_index_in_dim(x, t, keepdims=False)),
+        indexes_with(lambda x, t: jnp.take(x, t, axis=0)),
+        indexes_with(lambda x, t: x.at[t].set(0).sum(0)),
+    ],
+)
 def test_a_sharded_time_axis_is_not_rolled(fn):
     x = jax.device_put(X, NamedSharding(mesh_of(AxisType.Auto), P("data")))
     report = cliffless.explain(fn)(x, W)
@@ -97,6 +116,13 @@ def test_a_partly_manual_shard_map_gets_no_kernel():
     assert outcome.applied("reroll")
     assert not outcome.applied("kernel")
     assert collectives(outcome.compiled) == []
+
+
+def test_results_sharded_along_time():
+    sharding = NamedSharding(mesh_of(AxisType.Auto), P("data"))
+    compiled = cliffless.jit(indrnn, out_shardings=sharding).lower(X, W).compile()
+    assert collectives(compiled) == []
+    assert_same(jax.device_get(compiled(X, W)), indrnn(X, W))
 
 
 def test_inside_pmap():

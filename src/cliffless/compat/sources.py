@@ -1,17 +1,25 @@
 """Where in the user's code an equation came from."""
 
+import itertools
 import os
+import re
 
 from jax._src import source_info_util, traceback_util
 
 from cliffless.compat.jaxprs import Eqn
 
+_LIBRARY = re.compile(r"\b(site|dist)-packages\b")
 _PASS_THROUGH = os.path.join(os.path.dirname(__file__), "tags.py")
 source_info_util.register_exclusion(_PASS_THROUGH)
 traceback_util.register_exclusion(_PASS_THROUGH)
 
 
 def call_stack(eqn: Eqn) -> list[tuple[str, int]]:
-    """The user's frames as (file, line), outermost first."""
+    """The frames inside the traced function as (file, line), outermost first.
+
+    They end at the user's own code, not in a library that it calls, unless there is only library.
+    """
     frames = source_info_util.user_frames(eqn.source_info.traceback)
-    return [(frame.file_name, frame.start_line) for frame in frames][::-1]
+    inner_first = [(frame.file_name, frame.start_line) for frame in frames]
+    own = list(itertools.dropwhile(lambda frame: _LIBRARY.search(frame[0]), inner_first))
+    return (own or inner_first)[::-1]

@@ -11,6 +11,8 @@ from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
 from cliffless.ir.atoms import shape_of
 from cliffless.ir.primitives import ELEMENTWISE, called_jaxpr
 
+WOULD_GATHER = "the steps index an axis that may be sharded, which would gather it"
+
 SplitAxes = frozenset[int]
 _WHOLE: SplitAxes = frozenset()
 
@@ -50,6 +52,13 @@ class Splits:
     def __getitem__(self, atom: Atom) -> SplitAxes:
         return _WHOLE if isinstance(atom, Literal) else self._axes.get(atom, _WHOLE)
 
+    def indexes_a_split_axis(self, eqn: Eqn) -> bool:
+        """Whether XLA would gather an operand of this equation, once its index is not a constant."""
+        if (called := called_jaxpr(eqn)) is not None:
+            inner = Splits(called, [self[atom] for atom in eqn.invars])
+            return any(map(inner.indexes_a_split_axis, called.eqns))
+        return bool(eqn.invars) and not self[eqn.invars[0]].isdisjoint(_indexed_axes(eqn))
+
     def _outputs(self, eqn: Eqn) -> list[SplitAxes]:
         name, inputs = eqn.primitive.name, [self[atom] for atom in eqn.invars]
         if name == "sharding_constraint":
@@ -68,6 +77,18 @@ class Splits:
             )
             return [frozenset(split)] * len(eqn.outvars)
         return [unknown_split(var) for var in eqn.outvars]
+
+
+def _indexed_axes(eqn: Eqn) -> Sequence[int]:
+    name = eqn.primitive.name
+    if name == "gather":
+        return eqn.params["dimension_numbers"].start_index_map
+    if name.startswith("scatter"):
+        return eqn.params["dimension_numbers"].scatter_dims_to_operand_dims
+    if name in ("dynamic_slice", "dynamic_update_slice"):
+        window = shape_of(eqn.outvars[0] if name == "dynamic_slice" else eqn.invars[1])
+        return [axis for axis, size in enumerate(shape_of(eqn.invars[0])) if size != window[axis]]
+    return ()
 
 
 _PLACES_DATA = {"jit", "reshard", "device_put", "shard_map", "scan", "while", "cond"}

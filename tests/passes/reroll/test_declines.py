@@ -89,7 +89,8 @@ def test_separate_results_are_not_copied_out_one_by_one():
 
 def test_an_optimiser_step_is_no_cliff():
     def update(parameters, gradients):
-        return jax.tree.map(lambda p, g: p - g / jnp.sqrt(g * g + 1), parameters, gradients)
+        scales = jax.tree.map(lambda g: 1 / jnp.sqrt(g * g + 1), gradients)
+        return jax.tree.map(lambda p, g, s: p - jnp.tanh(g * s), parameters, gradients, scales)
 
     assert check(update, list(X), list(-X)).findings == ()
 

@@ -222,6 +222,15 @@ def feeds_a_second_loop(x, w):
 
 
 @loop
+def feeds_a_python_sum(x, w):
+    h, losses = x[0], []
+    for row in x:
+        h = jnp.tanh(h * w + row)
+        losses.append((h * h).mean())
+    return sum(losses)
+
+
+@loop
 def shares_a_cell_between_layers(x, w):
     weights, hidden = [w, w * 0.5, -w], [x[0]] * 3
     for h in x:

@@ -6,7 +6,7 @@
 Preconditions:
 1. The same operations repeat, wired alike, often enough to be slow to compile (`candidates`).
 2. They have no effects, and work on arrays under one mesh and configuration (`writer`).
-3. No step reads along an axis that may be sharded (`reads`).
+3. No step indexes an axis that may be sharded (`reads`, `writer`).
 4. The rolled loop is not slower (`forms`), and needs little more memory (`budget`).
 """
 
@@ -14,6 +14,7 @@ from cliffless.compat.jaxprs import Jaxpr, with_eqns
 from cliffless.ir.context import Context
 from cliffless.ir.findings import Declined, Finding
 from cliffless.ir.scans import Scan
+from cliffless.ir.sharding import WOULD_GATHER
 from cliffless.ir.sources import source_of
 from cliffless.passes.forms import tile_size, unrolling_is_a_cliff
 from cliffless.passes.reroll.attempt import becomes_a_kernel, roll
@@ -64,21 +65,22 @@ def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) 
 
 
 def _retile_scans(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
-    eqns, changed = list(jaxpr.eqns), False
-    for index, eqn in enumerate(eqns):
-        scan = Scan(eqn)
-        if eqn.primitive.name == "scan" and scan.fully_unrolled and unrolling_is_a_cliff(scan):
-            subject, source = f"{scan.length} unrolled steps", source_of([eqn])
-            try:
-                tile = 1 if becomes_a_kernel(scan, context) else tile_size(scan, context)
-            except Declined as reason:
-                findings.append(Finding("reroll", False, source, f"{subject} stay so: {reason}"))
-            else:
-                findings.append(
-                    Finding("reroll", True, source, f"{subject} {_became_a_scan(tile)}")
-                )
-                eqns[index], changed = scan.with_unroll(tile), True
-    return with_eqns(jaxpr, eqns) if changed else jaxpr
+    scans = (Scan(eqn) for eqn in jaxpr.eqns if eqn.primitive.name == "scan")
+    cliffs = [scan for scan in scans if scan.fully_unrolled and unrolling_is_a_cliff(scan)]
+    splits = context.splits_in(jaxpr) if cliffs else None
+    retiled = {}
+    for scan in cliffs:
+        subject, source = f"{scan.length} unrolled steps", source_of([scan.eqn])
+        try:
+            if splits and any(0 in splits[x] for x in scan.split_inputs(scan.eqn.invars)[2]):
+                raise Declined(WOULD_GATHER)
+            tile = 1 if becomes_a_kernel(scan, context) else tile_size(scan, context)
+        except Declined as reason:
+            findings.append(Finding("reroll", False, source, f"{subject} stay so: {reason}"))
+        else:
+            findings.append(Finding("reroll", True, source, f"{subject} {_became_a_scan(tile)}"))
+            retiled[scan.eqn] = scan.with_unroll(tile)
+    return with_eqns(jaxpr, [retiled.get(eqn, eqn) for eqn in jaxpr.eqns]) if retiled else jaxpr
 
 
 def _became_a_scan(tile: int) -> str:

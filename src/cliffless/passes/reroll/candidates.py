@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from cliffless.compat.jaxprs import Eqn
+from cliffless.compat.jaxprs import Eqn, Var
 from cliffless.cost.effort import effort_of
 from cliffless.ir.atoms import bytes_of
 from cliffless.ir.compare import Structure, is_contiguous_slice
@@ -47,10 +47,29 @@ def choose_loops(
                 continue
             for whole in wiring.loops_in(piece):
                 for loop in _without_sparse_escapes(wiring, whole):
-                    if loop not in declined and _is_cliff(wiring, loop):
+                    if loop not in declined and loop.steps >= FEWEST_STEPS:
                         chosen.append(loop)
                         taken[loop.start : loop.stop] = True
-    return sorted(chosen, key=lambda loop: loop.start)
+    return _worth_rolling(wiring, sorted(chosen, key=lambda loop: loop.start))
+
+
+def _worth_rolling(wiring: Wiring, loops: list[Loop]) -> list[Loop]:
+    """The cliffs, and the loops that read their rows, which would otherwise be sliced out singly.
+
+    A map over separate values, as in an optimiser, is no cliff: XLA compiles equal steps once.
+    """
+    kept: list[Loop] = []
+    rolled: set[Var] = set()
+    for loop in loops:
+        separate = wiring.separate_operands(loop)
+        has_carries = any(source and source[1] for source in loop.sources)
+        is_cliff = is_compile_cliff(loop.steps, compile_seconds(wiring, loop))
+        if (separate and rolled.issuperset(separate)) or (
+            is_cliff and (has_carries or not separate)
+        ):
+            kept.append(loop)
+            rolled.update(var for eqn in wiring.eqns[loop.start : loop.stop] for var in eqn.outvars)
+    return kept
 
 
 def _free_pieces(repeat: Repeat, taken: np.ndarray) -> list[Repeat]:
@@ -79,19 +98,9 @@ def compile_seconds(wiring: Wiring, loop: Loop) -> float:
     """What XLA would take for the loop as it is."""
     step = wiring.step(loop)
     stacks = any(len(steps) > loop.steps // 2 for steps in wiring.escapes(loop).values())
-    varies = any(map(is_contiguous_slice, step)) or not all(
-        map(wiring.is_input, wiring.varying_operands(loop))
-    )
+    varying, separate = wiring.varying_operands(loop), wiring.separate_operands(loop)
+    varies = any(map(is_contiguous_slice, step)) or len(varying) > len(separate)
     return unrolled_compile_seconds(effort_of(step), loop.steps, stacks=stacks, varies=varies)
-
-
-def _is_cliff(wiring: Wiring, loop: Loop) -> bool:
-    if loop.steps < FEWEST_STEPS:
-        return False
-    has_carries = any(source and source[1] for source in loop.sources)
-    if not has_carries and any(map(wiring.is_input, wiring.varying_operands(loop))):
-        return False  # a map over separate arguments, as in an optimiser: XLA compiles one step
-    return is_compile_cliff(loop.steps, compile_seconds(wiring, loop))
 
 
 def _without_sparse_escapes(wiring: Wiring, loop: Loop) -> Iterator[Loop]:

@@ -11,7 +11,7 @@ from cliffless.compat.jaxprs import Atom, Literal, Var, aval_of, row_aval
 from cliffless.ir.atoms import bytes_of, identity_of, shape_of
 from cliffless.ir.build import Builder
 from cliffless.ir.findings import Declined
-from cliffless.ir.sharding import Splits
+from cliffless.ir.sharding import WOULD_GATHER, Splits
 from cliffless.ir.windows import Window, WindowFinder
 
 
@@ -77,9 +77,7 @@ class Reads:
         starts = np.array([window.start for window in windows])
         moving = np.flatnonzero((starts != starts[0]).any(axis=0)).tolist()
         if self._outside.splits is not None and not self._outside.splits[base].isdisjoint(moving):
-            raise Declined(
-                "the steps read along an axis that may be sharded, which would gather it"
-            )
+            raise Declined(WOULD_GATHER)
         shape = shape_of(base)
         if (
             all(window.base is base for window in windows)

@@ -15,6 +15,8 @@ import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var
 from cliffless.ir.atoms import bytes_of, identity_of
+from cliffless.ir.dataflow import producers, variables
+from cliffless.ir.windows import WindowFinder
 from cliffless.passes.forms import FEWEST_STEPS
 from cliffless.passes.reroll.repeats import Repeat
 
@@ -47,7 +49,8 @@ class Wiring:
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.eqns: list[Eqn] = jaxpr.eqns
-        self._inputs = set(jaxpr.invars)
+        self._constants = set(jaxpr.constvars)
+        self._window_of = WindowFinder(producers(self.eqns))
         self._variables = [var for eqn in self.eqns for var in eqn.outvars]
         number = {var: -2 - i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
         number.update((var, i) for i, var in enumerate(self._variables))
@@ -78,8 +81,10 @@ class Wiring:
         columns = (self.column(loop, i) for i, source in enumerate(loop.sources) if source is None)
         return [one for _, one, other, *_ in columns if identity_of(one) != identity_of(other)]
 
-    def is_input(self, atom: Atom) -> bool:
-        return isinstance(atom, Var) and atom in self._inputs
+    def separate_operands(self, loop: Loop) -> list[Var]:
+        """Those of `varying_operands` that are neither constants nor parts of one array."""
+        varying = variables(self.varying_operands(loop))
+        return [var for var in varying if var not in self._constants and not self._window_of(var)]
 
     def last_user(self, index: int) -> Eqn | None:
         """The last equation to use this equation's first output, unless that is a result."""
@@ -187,8 +192,8 @@ class Wiring:
         # Up to `lag` earlier steps may fit too, since they can take any initial value.
         for first in range(max(0, latest - int(lag[relative].max(initial=0))), latest + 1):
             if stop - first >= FEWEST_STEPS and holds_from(first)[first:stop].all():
-                variables = ((table[middle] - base) % per_step).tolist()
-                columns = zip(variables, lag.tolist(), relative.tolist(), strict=True)
+                numbers = ((table[middle] - base) % per_step).tolist()
+                columns = zip(numbers, lag.tolist(), relative.tolist(), strict=True)
                 sources = tuple(
                     (v, back) if is_relative else None for v, back, is_relative in columns
                 )

@@ -14,6 +14,7 @@ from cliffless.ir.build import Builder
 from cliffless.ir.compare import is_contiguous_slice
 from cliffless.ir.findings import Declined
 from cliffless.ir.scans import Scan
+from cliffless.ir.sharding import WOULD_GATHER
 from cliffless.ir.sources import outermost
 from cliffless.ir.windows import Window, windows_cut_by
 from cliffless.passes.reroll.reads import Outside, Reads
@@ -68,6 +69,8 @@ def write_loop(wiring: Wiring, loop: Loop, outside: Outside) -> Rolled:
     for atom in (atom for eqn in step for atom in (*eqn.invars, *eqn.outvars)):
         if not is_array(atom) or aval_of(atom).dtype == jax.dtypes.float0:
             raise Declined(f"a scan cannot carry a value of type {atom.aval}")
+    if outside.splits is not None and any(map(outside.splits.indexes_a_split_axis, step)):
+        raise Declined(WOULD_GATHER)
     return _Writer(wiring, loop, outside).write()
 
 
