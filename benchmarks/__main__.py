@@ -7,7 +7,7 @@ target is only reported, because timings depend on the machine and its load.
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +17,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.compare import Comparison, Timing, compare
+from benchmarks.compare import Comparison, Figures, compare
 from benchmarks.program import Program
 from benchmarks.programs import PROGRAMS
 from cliffless.api.measure import warm_up
@@ -36,7 +36,10 @@ def faults(program: Program, result: Comparison) -> Iterator[str]:
 def targets(program: Program, results: Mapping[str, Comparison]) -> Iterator[tuple[str, bool]]:
     ours, stock = results[program.name].ours, results[program.name].stock
     if stock is not None:
-        pairs = {"first call": (stock.first_call, ours.first_call), "run": (stock.run, ours.run)}
+        pairs = {
+            "first call": (stock.first_call.total, ours.first_call.total),
+            "run": (stock.run, ours.run),
+        }
         for name, least in program.targets.items():
             before, after = pairs[name]
             yield (
@@ -45,18 +48,18 @@ def targets(program: Program, results: Mapping[str, Comparison]) -> Iterator[tup
             )
     if program.scales is not None:
         yield (
-            f"passes take {ours.rewrite / ours.trace:.0%} of tracing's time",
-            ours.rewrite < ours.trace,
+            f"passes take {ours.first_call.rewrite / ours.first_call.trace:.0%} of tracing's time",
+            ours.first_call.rewrite < ours.first_call.trace,
         )
     if program.scales in results:
-        growth = ours.compile / results[program.scales].ours.compile
+        growth = ours.first_call.compile / results[program.scales].ours.first_call.compile
         yield f"XLA compiles in {growth:.2f}× the time of {program.scales}", growth < 1.5
 
 
 def table(result: Comparison) -> Table:
-    def cells(timing: Timing) -> list[str]:
-        *times, temporary_bytes = asdict(timing).values()
-        return [duration(seconds) if seconds else "" for seconds in times] + [size(temporary_bytes)]
+    def cells(figures: Figures) -> list[str]:
+        times = [*astuple(figures.first_call), figures.run]
+        return [*(duration(each) if each else "" for each in times), size(figures.temporary_bytes)]
 
     view = Table(*_COLUMNS, box=box.MARKDOWN)
     if result.stock is not None:
@@ -71,6 +74,9 @@ def main(
         list[str] | None, typer.Argument(help="Programs to run. Default: all.")
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time spent on each run timing.")] = 3.0,
+    processes: Annotated[
+        int, typer.Option(min=0, help="New processes that time our first call.")
+    ] = 5,
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Also write the figures here.")
     ] = None,
@@ -80,17 +86,16 @@ def main(
     if json_file is not None and not json_file.parent.is_dir():
         raise typer.BadParameter(f"the folder {json_file.parent} does not exist.")
     os.environ["CLIFFLESS"] = "strict"
-    jax.config.update("jax_enable_compilation_cache", False)
+    warm_up()
     console = Console(highlight=False, markup=False, width=110)
     console.print(
         f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
     )
-    warm_up()
     results: dict[str, Comparison] = {}
     failed = False
     for program in (PROGRAMS[name] for name in names or PROGRAMS):
         console.print(f"\n{program.name} (peer: {program.peer.__name__})", style="bold")
-        result = results[program.name] = compare(program, seconds)
+        result = results[program.name] = compare(program, seconds, processes)
         console.print(table(result))
         console.print(
             f"passes: {', '.join(result.fired) or 'none'}; difference: {result.difference:.2g}"

@@ -1,25 +1,34 @@
 """Measuring one program."""
 
-from dataclasses import dataclass
+import multiprocessing
+import statistics
+from dataclasses import astuple, dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 
 import cliffless
 from benchmarks.program import Program
+from benchmarks.programs import PROGRAMS
 from cliffless.api import measure
 from cliffless.api.explain import observed
 
 
 @dataclass(frozen=True)
-class Timing:
-    """Seconds, and bytes. `rewrite` includes generating kernels; `lower` is JAX's own share."""
+class Stages:
+    """A first call, in seconds. `rewrite` includes generating kernels; `lower` is JAX's share."""
 
     trace: float
     rewrite: float
     lower: float
     compile: float
-    first_call: float
+    total: float
+
+
+@dataclass(frozen=True)
+class Figures:
+    first_call: Stages
     run: float
     temporary_bytes: int
 
@@ -28,41 +37,58 @@ class Timing:
 class Comparison:
     """`fired` lists the passes applied. `difference` is the largest among all three results."""
 
-    ours: Timing
-    stock: Timing | None
+    ours: Figures
+    stock: Figures | None
     peer_run: float
     fired: tuple[str, ...]
     difference: float
 
 
-def compare(program: Program, seconds: float) -> Comparison:
+def compare(program: Program, seconds: float, processes: int = 0) -> Comparison:
+    """With `processes`, our first call is timed once in each of that many new ones.
+
+    It is too short to average out the machine's load, as stock's does, and a repeat in this
+    process would find its kernel already compiled.
+    """
     host_args = program.make_args()
     args = jax.block_until_ready(jax.device_put(host_args))
-    jitted, reports = observed(cliffless.jit(program.fn, strict=True))
+    jitted, reports = _strict(program)
     contenders = [jitted, jax.jit(program.fn)] if program.with_stock else [jitted]
-    rounds = [
-        [measure.first_call(each, args) for each in contenders] for _ in range(program.repeats)
-    ]
-    calls = [_median(list(column)) for column in zip(*rounds, strict=True)]
+    rounds = [[measure.first_call(f, args) for f in contenders] for _ in range(program.repeats)]
+    calls = [min(column, key=lambda call: call.total) for column in zip(*rounds, strict=True)]
     report = reports[[first for first, *_ in rounds].index(calls[0])]
 
     references = [program.peer(*host_args), *(call.result for call in calls[1:])]
     runs = measure.run_times([partial(call.compiled, *args) for call in calls], seconds)
-    # Apart from the others, because BLAS threads keep spinning after a call.
+    ours = Figures(_stages(calls[0], report.seconds), runs[0], calls[0].temporary_bytes)
+    if processes and program.repeats == 1:
+        ours = replace(ours, first_call=_median_of_new_processes(program.name, processes))
+    stock = None
+    if program.with_stock:
+        stock = Figures(_stages(calls[1], 0), runs[1], calls[1].temporary_bytes)
+    # Last and apart, because BLAS threads keep spinning after a call.
     (peer_run,) = measure.run_times([partial(program.peer, *host_args)], seconds / 2)
-    return Comparison(
-        ours=_timing(calls[0], report.seconds, runs[0]),
-        stock=_timing(calls[1], 0, runs[1]) if program.with_stock else None,
-        peer_run=peer_run,
-        fired=tuple(dict.fromkeys(finding.kind for finding in report.findings if finding.applied)),
-        difference=max(measure.largest_difference(calls[0].result, other) for other in references),
-    )
+    fired = tuple(dict.fromkeys(finding.kind for finding in report.findings if finding.applied))
+    difference = max(measure.largest_difference(calls[0].result, other) for other in references)
+    return Comparison(ours, stock, peer_run, fired, difference)
 
 
-def _median(calls: list[measure.FirstCall]) -> measure.FirstCall:
-    return sorted(calls, key=lambda call: call.total)[len(calls) // 2]
+def _strict(program: Program) -> tuple[Any, list[cliffless.Report]]:
+    return observed(cliffless.jit(program.fn, strict=True))
 
 
-def _timing(call: measure.FirstCall, rewrite: float, run: float) -> Timing:
-    lower = call.lower - rewrite
-    return Timing(call.trace, rewrite, lower, call.compile, call.total, run, call.temporary_bytes)
+def _stages(call: measure.FirstCall, rewrite: float) -> Stages:
+    return Stages(call.trace, rewrite, call.lower - rewrite, call.compile, call.total)
+
+
+def _median_of_new_processes(name: str, count: int) -> Stages:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        samples = pool.map(_first_call_here, [name] * count, chunksize=1)
+    return Stages(*map(statistics.median, zip(*map(astuple, samples), strict=True)))
+
+
+def _first_call_here(name: str) -> Stages:
+    measure.warm_up()
+    jitted, reports = _strict(PROGRAMS[name])
+    args = jax.block_until_ready(jax.device_put(PROGRAMS[name].make_args()))
+    return _stages(measure.first_call(jitted, args), reports[0].seconds)

@@ -15,7 +15,7 @@ class Program:
         targets: The least speed-up over stock, for "first call" and "run".
         tolerance: The largest absolute difference from the reference result.
         with_stock: Off where stock would take many minutes. The peer is then the reference.
-        repeats: How often to time the first call. The median is reported.
+        repeats: For a program with no kernel, how often to time the first calls. The least counts.
         scales: A program with fewer steps, whose compile time this one's must match.
     """
 

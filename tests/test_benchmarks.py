@@ -36,7 +36,9 @@ def test_a_wrong_value_or_a_pass_that_did_not_fire_is_a_fault():
 
 def test_the_command_writes_every_figure(tmp_path):
     file = tmp_path / "figures.json"
-    done = run_python("-m", "benchmarks", "loop_indrnn", "--seconds", "0", "--json", str(file))
+    done = run_python(
+        "-m", "benchmarks", "loop_indrnn", "--seconds", "0", "--processes", "1", "--json", str(file)
+    )
     assert "target 2×" in done.stdout
     figures = json.loads(file.read_text())["loop_indrnn"]
     assert figures["fired"] == ["kernel"]

@@ -82,7 +82,8 @@ def largest_difference(one: Any, other: Any) -> float:
 
 
 def warm_up() -> None:
-    """Pay JAX's one-time start-up, which would otherwise be charged to whatever is timed first."""
+    """Turn the persistent cache off, and pay JAX's start-up, which would go to the first timing."""
+    jax.config.update("jax_enable_compilation_cache", False)
     jax.jit(lambda x: jax.lax.scan(lambda h, row: (h + row, h), x[0], x))(
         np.ones((2, 2), np.float32)
     )

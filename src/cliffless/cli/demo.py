@@ -46,12 +46,11 @@ def examples(steps: int) -> list[Example]:
 
 
 def run(steps: int, console: Console) -> None:
-    jax.config.update("jax_enable_compilation_cache", False)
+    measure.warm_up()
     console.print(
         f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. Every figure is measured now."
     )
     console.print("Most of the wait is stock JAX compiling.")
-    measure.warm_up()
     chosen = examples(steps)
     for number, example in enumerate(chosen, start=1):
         console.print(f"\n[{number}/{len(chosen)}] {example.title}", style="bold", markup=False)
