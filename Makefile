@@ -32,13 +32,13 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 		"cliffless needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'
 	@# Debian's Python can make an environment, but cannot put pip in it without another package.
-	$(PYTHON) -m venv $(VENV) >/dev/null || \
+	@$(PYTHON) -m venv $(VENV) >/dev/null || \
 		($(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install pip)
 
 # The stem is an extra in pyproject.toml, or `base` for none.
 $(INSTALLED)-%: pyproject.toml | $(BIN)/pip
 	@echo "Installing into $(VENV) ..."
-	$(BIN)/pip install --quiet --disable-pip-version-check \
+	@$(BIN)/pip install --quiet --disable-pip-version-check \
 		--editable '.$(if $(filter base,$*),,[$*])' $(if $(JAX),jax==$(JAX))
 	@rm -f $(filter-out $(INSTALLED)-%,$(wildcard $(VENV)/.installed-*))
 	@touch $@

@@ -63,7 +63,10 @@ def test_a_program_without_a_cliff_lowers_exactly_as_stock():
     def fn(x, w, unused):
         return jax.nn.softmax(x @ w).sum(0)
 
-    assert cliffless.jit(fn).lower(X, W, 1).as_text() == jax.jit(fn).lower(X, W, 1).as_text()
+    ours, stock = (
+        jit(fn).lower(X, W, 1).as_text(debug_info=True) for jit in (cliffless.jit, jax.jit)
+    )
+    assert ours == stock
 
 
 def test_later_calls_take_the_fast_path_even_when_wrapped_again():

@@ -53,7 +53,7 @@ class Splits:
         return _WHOLE if isinstance(atom, Literal) else self._axes.get(atom, _WHOLE)
 
     def indexes_a_split_axis(self, eqn: Eqn) -> bool:
-        """Whether XLA would gather an operand of this equation, once its index is not a constant."""
+        """Whether XLA would gather this equation's operand, once the index is not a constant."""
         if (called := called_jaxpr(eqn)) is not None:
             inner = Splits(called, [self[atom] for atom in eqn.invars])
             return any(map(inner.indexes_a_split_axis, called.eqns))

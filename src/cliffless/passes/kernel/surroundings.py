@@ -75,14 +75,16 @@ class Neighbourhood:
         for user in self._users.get(var, ()):
             if user.primitive.name == "transpose":
                 transpose = user if _keeps_rows_whole(user) else transpose
-            elif is_stacked and _is_along_rows(user, "unstack"):
-                if 2 * sum(self._uses[row] > 0 for row in user.outvars) >= scan.length:
-                    uses -= 1
-                    yield Result(position, tuple(user.outvars))
+            elif is_stacked and _is_along_rows(user, "unstack") and self._is_mostly_used(user):
+                uses -= 1
+                yield Result(position, tuple(user.outvars))
         if transpose is not None and uses == 1:
             yield Result(position, (transpose.outvars[0],), tuple(transpose.params["permutation"]))
         elif uses:
             yield Result(position, (var,))
+
+    def _is_mostly_used(self, unstack: Eqn) -> bool:
+        return 2 * sum(self._uses[row] > 0 for row in unstack.outvars) >= len(unstack.outvars)
 
     def _is_cheap(self, eqn: Eqn, output: Var) -> bool:
         name = eqn.primitive.name
