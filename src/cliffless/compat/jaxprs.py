@@ -88,7 +88,7 @@ def without_dead_code(closed: Jaxpr) -> Jaxpr:
 
 def trace(function: Callable[..., Any], atoms: Sequence[Atom]) -> Jaxpr:
     """The closed jaxpr of `function` on values of the atoms' types, whatever their width."""
-    wide = any(getattr(aval_of(atom).dtype, "itemsize", 0) == 8 for atom in atoms)
+    wide = any(getattr(aval_of(atom).dtype, "itemsize", 0) >= 8 for atom in atoms)
     with jax.enable_x64(wide or config.enable_x64.value):
         return jax.make_jaxpr(function)(*(atom.aval for atom in atoms))
 

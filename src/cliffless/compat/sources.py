@@ -9,9 +9,10 @@ from jax._src import source_info_util, traceback_util
 from cliffless.compat.jaxprs import Eqn
 
 _LIBRARY = re.compile(r"\b(site|dist)-packages\b")
-_PASS_THROUGH = os.path.join(os.path.dirname(__file__), "tags.py")
-source_info_util.register_exclusion(_PASS_THROUGH)
-traceback_util.register_exclusion(_PASS_THROUGH)
+
+# The wrapper and the hook are not the user's code, in locations or in tracebacks.
+source_info_util.register_exclusion(os.path.dirname(__file__))
+traceback_util.register_exclusion(os.path.dirname(__file__))
 
 
 def call_stack(eqn: Eqn) -> list[tuple[str, int]]:
