@@ -7,6 +7,7 @@ import pytest
 from helpers import indrnn, indrnn_args
 
 import cliffless
+from cliffless.ir.walk import Pass
 from cliffless.passes import pipeline
 
 X, W = indrnn_args()
@@ -91,7 +92,7 @@ def test_passes_are_told_the_platform_mesh_and_shardings(monkeypatch):
         contexts.append(context)
         return jaxpr, []
 
-    monkeypatch.setitem(pipeline.PASSES, "reroll", spy)
+    monkeypatch.setitem(pipeline.PASSES, "reroll", Pass(spy))
     mesh = jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
     sharding = jax.NamedSharding(mesh, jax.P(None, None, "data"))
     cliffless.explain(lambda x, w: x * w)(jax.device_put(X, sharding), W)

@@ -13,6 +13,7 @@ from helpers import assert_same, indrnn, indrnn_args, indrnn_scan, run_python
 
 import cliffless
 from cliffless.compat import jaxprs
+from cliffless.ir.walk import Pass
 from cliffless.passes import pipeline
 
 X, W = indrnn_args()
@@ -206,7 +207,7 @@ def loses_an_equation(jaxpr, context):
 )
 def test_a_fault_falls_back_with_one_warning(fault, named, monkeypatch):
     monkeypatch.delenv("CLIFFLESS")
-    monkeypatch.setitem(pipeline.PASSES, "kernel", fault)
+    monkeypatch.setitem(pipeline.PASSES, "kernel", Pass(fault))
     jitted = cliffless.jit(fresh(indrnn))
     with pytest.warns(cliffless.CliffWarning, match=named) as caught:
         assert_same([jitted(X, W), jitted(X, W)], [EXPECTED, EXPECTED])
@@ -215,7 +216,7 @@ def test_a_fault_falls_back_with_one_warning(fault, named, monkeypatch):
 
 def test_the_other_passes_still_run_after_a_fault(monkeypatch):
     monkeypatch.delenv("CLIFFLESS")
-    monkeypatch.setitem(pipeline.PASSES, "reroll", broken)
+    monkeypatch.setitem(pipeline.PASSES, "reroll", Pass(broken))
     with warnings.catch_warnings(action="ignore"):
         findings = cliffless.explain(indrnn_scan)(X, W).findings
     assert [(f.kind, f.applied) for f in findings] == [("reroll", False), ("kernel", True)]
@@ -226,7 +227,7 @@ def test_the_other_passes_still_run_after_a_fault(monkeypatch):
 )
 def test_a_fault_raises_in_strict_mode(variable, strict, monkeypatch):
     monkeypatch.setenv("CLIFFLESS", variable)
-    monkeypatch.setitem(pipeline.PASSES, "reroll", broken)
+    monkeypatch.setitem(pipeline.PASSES, "reroll", Pass(broken))
     with pytest.raises(ZeroDivisionError, match="a fault"):
         cliffless.jit(fresh(indrnn), strict=strict)(X, W)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cliffless.compat import jaxprs
@@ -15,8 +15,19 @@ from cliffless.ir.primitives import CALLS
 from cliffless.ir.sharding import SplitAxes, Splits, unknown_split
 from cliffless.ir.sources import UNKNOWN_SOURCE, source_of
 
-# A pass looks at one jaxpr's own equations. It returns the same object if it changed nothing.
-Pass = Callable[[Jaxpr, Context], tuple[Jaxpr, list[Finding]]]
+
+@dataclass(frozen=True)
+class Pass:
+    """A rewrite, and where it applies.
+
+    Attributes:
+        rewrite: Looks at one jaxpr's own equations. Returns the same jaxpr if it changed nothing.
+        enters: Whether to go on into the jaxprs that an equation holds.
+    """
+
+    rewrite: Callable[[Jaxpr, Context], tuple[Jaxpr, list[Finding]]]
+    enters: Callable[[Eqn, Context], bool] = lambda eqn, context: True
+
 
 # Only these are entered: other primitives may restrict what their jaxprs hold.
 _BODIES = {
@@ -35,16 +46,16 @@ def subjaxprs(eqn: Eqn) -> Iterator[Jaxpr]:
 
 
 def apply_everywhere(
-    name: str, rewrite: Pass, jaxpr: Jaxpr, context: Context
+    name: str, pass_: Pass, jaxpr: Jaxpr, context: Context
 ) -> tuple[Jaxpr, list[Finding]]:
     """Rewrite from the outside in. A jaxpr that several calls share is rewritten once."""
-    walk = _Walk(name, rewrite)
+    walk = _Walk(name, pass_)
     return walk.visit(jaxpr, context), walk.findings
 
 
 class _Walk:
-    def __init__(self, name: str, rewrite: Pass) -> None:
-        self._name, self._rewrite = name, rewrite
+    def __init__(self, name: str, pass_: Pass) -> None:
+        self._name, self._pass = name, pass_
         self._done: dict[tuple[Jaxpr, Context], Jaxpr] = {}
         self.findings: list[Finding] = []
 
@@ -52,13 +63,17 @@ class _Walk:
         if self._name in context.disabled:
             return jaxpr
         if (jaxpr, context) not in self._done:
-            rewritten, found = self._rewrite(jaxpr, context)
+            rewritten, found = self._pass.rewrite(jaxpr, context)
             self.findings += found
             self._done[jaxpr, context] = self._visit_inner(rewritten, context)
         return self._done[jaxpr, context]
 
     def _visit_inner(self, jaxpr: Jaxpr, context: Context) -> Jaxpr:
-        outer = [eqn for eqn in jaxpr.eqns if eqn.primitive.name in _BODIES]
+        outer = [
+            eqn
+            for eqn in jaxpr.eqns
+            if eqn.primitive.name in _BODIES and self._pass.enters(eqn, context)
+        ]
         splits = context.splits_in(jaxpr) if outer else None
         new = {eqn: self._visit_eqn(eqn, context, splits) for eqn in outer}
         if all(after is before for before, after in new.items()):

@@ -18,7 +18,7 @@ from cliffless.ir.sources import source_of
 from cliffless.ir.walk import Pass, apply_everywhere
 from cliffless.passes import PASS_NAMES, kernel, reroll
 
-PASSES: dict[str, Pass] = dict(zip(PASS_NAMES, (reroll.run, kernel.run), strict=True))
+PASSES = dict(zip(PASS_NAMES, (Pass(reroll.run, reroll.enters), Pass(kernel.run)), strict=True))
 
 
 @dataclass(frozen=True)

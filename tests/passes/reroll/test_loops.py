@@ -386,6 +386,25 @@ def test_rolls_a_nest_whose_outer_step_is_long():
     assert outcome.operations < 80
 
 
+@pytest.mark.parametrize("outer", ["scan", "python"])
+def test_a_short_inner_loop_stays_inside_the_outer_loops_kernel(outer):
+    def step(h, row):
+        for _ in range(30):
+            h = h + 0.01 * jnp.sin(row - h)
+        return h, h
+
+    def fn(x):
+        if outer == "scan":
+            return jax.lax.scan(step, x[0], x)[1]
+        h = x[0]
+        return jnp.stack([h := step(h, x[t])[0] for t in range(len(x))])
+
+    outcome = check(fn, X, eager=True)
+    assert len(outcome.applied("kernel")) == 1
+    assert "stablehlo.while" not in outcome.lowered.as_text()
+    assert check(fn, X, eager=True, disable=["kernel"]).applied("reroll")
+
+
 def test_one_step_that_differs_splits_the_loop():
     def fn(x, w):
         h = x[0]

@@ -10,7 +10,8 @@ Preconditions:
 4. The rolled loop is not slower (`forms`), and needs little more memory (`budget`).
 """
 
-from cliffless.compat.jaxprs import Jaxpr, with_eqns
+from cliffless.compat.jaxprs import Eqn, Jaxpr, with_eqns
+from cliffless.cost.effort import effort_of
 from cliffless.ir.context import Context
 from cliffless.ir.findings import Declined, Finding
 from cliffless.ir.scans import Scan
@@ -23,6 +24,7 @@ from cliffless.passes.reroll.wiring import Loop, Wiring
 
 _ROUNDS = 3  # each can roll the scans of the one before into an outer loop
 _ATTEMPTS = 6
+_MOST_EQUATIONS_LEFT_TO_A_KERNEL = 600
 
 
 def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
@@ -32,6 +34,15 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
         if jaxpr is before:
             break
     return _retile_scans(jaxpr, context, findings), findings
+
+
+def enters(eqn: Eqn, context: Context) -> bool:
+    """A short loop inside a scan stays unrolled if the whole scan can then be one kernel."""
+    if eqn.primitive.name != "scan":
+        return True
+    step = effort_of(Scan(eqn).body.eqns)
+    is_short = not step.launches and step.equations <= _MOST_EQUATIONS_LEFT_TO_A_KERNEL
+    return not (is_short and becomes_a_kernel(Scan(eqn), context))
 
 
 def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
