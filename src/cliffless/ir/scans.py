@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from cliffless.compat.jaxprs import Eqn, Jaxpr, scan_arity
+from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var, scan_arity
 
 T = TypeVar("T")
 
@@ -29,6 +29,14 @@ class Scan:
     def fully_unrolled(self) -> bool:
         unroll = self.eqn.params["unroll"]
         return unroll == 0 or unroll >= self.length
+
+    @property
+    def sequences(self) -> Sequence[Atom]:
+        return self.split_inputs(self.eqn.invars)[2]
+
+    @property
+    def stacked(self) -> Sequence[Var]:
+        return self.split_outputs(self.eqn.outvars)[1]
 
     def with_unroll(self, unroll: int) -> Eqn:
         return self.eqn.replace(params={**self.eqn.params, "unroll": unroll})

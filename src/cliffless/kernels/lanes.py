@@ -20,8 +20,6 @@ from cliffless.kernels import elementwise, ir, views
 from cliffless.kernels.ir import Affine, Constant, Operand, Value
 from cliffless.kernels.views import Index, Shape
 
-SUPPORTED = elementwise.SUPPORTED | views.SUPPORTED | {"iota", "dynamic_slice"}
-
 Element = tuple[Atom, Index]
 Evaluation = Generator[Element, Operand, Operand]
 
@@ -67,21 +65,32 @@ def translate(scan: Scan, around: Surroundings) -> tuple[ir.Kernel, list[Atom]]:
         _NestBuilder(body, shape).build({result: outputs[result] for result in results})
         for shape, results in by_shape.items()
     )
-    in_place: dict[ir.Buffer, ir.Buffer] = {}
-    for (atom, *_), source in (body.inputs[key] for key in body.inputs if key in around.reusable):
-        for result, target in outputs.items():
-            fits = (shape_of(atom), source.dtype, 1) == (
-                shape_of(result.parts[0]),
-                target.dtype,
-                target.parts,
-            )
-            is_free = source.parts == 1 and target not in in_place.values()
-            if fits and is_free and _overwrites_only_what_it_read(nests, source, target):
-                in_place[source] = target
-                break
+    reusable = [body.inputs[key] for key in body.inputs if key in around.reusable]
+    in_place = _share_memory(nests, reusable, outputs)
     inputs = tuple(buffer for _, buffer in body.inputs.values())
     atoms = [atom for parts, _ in body.inputs.values() for atom in parts]
     return ir.Kernel(inputs, tuple(outputs.values()), nests, in_place), atoms
+
+
+def _share_memory(
+    nests: Sequence[ir.Nest],
+    reusable: Sequence[tuple[Sequence[Atom], ir.Buffer]],
+    outputs: Mapping[Result, ir.Buffer],
+) -> dict[ir.Buffer, ir.Buffer]:
+    """Pair each reusable input with the first free output that may overwrite it."""
+    pairs: dict[ir.Buffer, ir.Buffer] = {}
+    for (atom, *_), source in reusable:
+        for result, target in outputs.items():
+            if (
+                source.parts == target.parts == 1
+                and source.dtype == target.dtype
+                and shape_of(atom) == shape_of(result.parts[0])
+                and target not in pairs.values()
+                and _overwrites_only_what_it_read(nests, source, target)
+            ):
+                pairs[source] = target
+                break
+    return pairs
 
 
 def _overwrites_only_what_it_read(

@@ -48,8 +48,7 @@ def is_compile_cliff(steps: int, unrolled_seconds: float, stacked_operands: int 
 
 
 def unrolling_is_a_cliff(scan: Scan) -> bool:
-    stacks = bool(scan.split_outputs(scan.eqn.outvars)[1])
-    varies = bool(scan.split_inputs(scan.eqn.invars)[2])
+    stacks, varies = bool(scan.stacked), bool(scan.sequences)
     step = effort_of(scan.body.eqns)
     seconds = unrolled_compile_seconds(step, scan.length, stacks=stacks, varies=varies)
     return is_compile_cliff(scan.length, seconds)

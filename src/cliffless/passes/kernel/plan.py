@@ -62,6 +62,16 @@ def plan_kernel(scan: Scan, around: lanes.Surroundings, context: Context) -> Pla
     )
 
 
+def becomes_a_kernel(scan: Scan, context: Context) -> bool:
+    """Whether the scan qualifies by itself, before its surroundings are known."""
+    results = [lanes.Result(position, (var,)) for position, var in enumerate(scan.eqn.outvars)]
+    try:
+        plan_kernel(scan, lanes.Surroundings(results), context)
+    except Declined:
+        return False
+    return True
+
+
 def _is_one_chain_of_float64_maths(plan: Schedule) -> bool:
     return not plan.nest.lanes and any(
         isinstance(s, ir.Compute) and s.op in ("tanh", "log") and s.result.dtype == ir.FLOAT64

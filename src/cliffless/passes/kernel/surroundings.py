@@ -49,7 +49,7 @@ class Neighbourhood:
         reusable = frozenset(filter(self._is_reusable, variables(scan.eqn.invars)))
         separate = {
             var: self._producers[var].invars
-            for var in variables(scan.split_inputs(scan.eqn.invars)[2])
+            for var in variables(scan.sequences)
             if self._uses[var] == 1 and _is_along_rows(self._producers.get(var), "stack")
         }
         return Surroundings(results, absorbed, separate, reusable)
@@ -70,7 +70,7 @@ class Neighbourhood:
     def _results(self, scan: Scan, position: int) -> Iterator[Result]:
         """The forms in which one of the scan's outputs is used."""
         var = scan.eqn.outvars[position]
-        is_stacked = position >= len(scan.split_outputs(scan.eqn.outvars)[0])
+        is_stacked = var in scan.stacked
         uses, transpose = self._uses[var], None
         for user in self._users.get(var, ()):
             if user.primitive.name == "transpose":

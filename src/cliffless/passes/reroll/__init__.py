@@ -18,7 +18,8 @@ from cliffless.ir.scans import Scan
 from cliffless.ir.sharding import WOULD_GATHER
 from cliffless.ir.sources import source_of
 from cliffless.passes.forms import tile_size, unrolling_is_a_cliff
-from cliffless.passes.reroll.attempt import becomes_a_kernel, roll
+from cliffless.passes.kernel.plan import becomes_a_kernel
+from cliffless.passes.reroll.attempt import roll
 from cliffless.passes.reroll.candidates import choose_loops, repeats_in
 from cliffless.passes.reroll.wiring import Loop, Wiring
 
@@ -83,7 +84,7 @@ def _retile_scans(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Ja
     for scan in cliffs:
         subject, source = f"{scan.length} unrolled steps", source_of([scan.eqn])
         try:
-            if splits and any(0 in splits[x] for x in scan.split_inputs(scan.eqn.invars)[2]):
+            if splits and any(0 in splits[x] for x in scan.sequences):
                 raise Declined(WOULD_GATHER)
             tile = 1 if becomes_a_kernel(scan, context) else tile_size(scan, context)
         except Declined as reason:

@@ -10,9 +10,8 @@ from cliffless.ir.dataflow import producers
 from cliffless.ir.findings import Declined
 from cliffless.ir.scans import Scan
 from cliffless.ir.windows import WindowFinder
-from cliffless.kernels.lanes import Result, Surroundings
 from cliffless.passes import forms
-from cliffless.passes.kernel.plan import plan_kernel
+from cliffless.passes.kernel.plan import becomes_a_kernel
 from cliffless.passes.kernel.surroundings import Neighbourhood
 from cliffless.passes.reroll.budget import Uses, over_budget
 from cliffless.passes.reroll.candidates import compile_seconds
@@ -29,15 +28,6 @@ class Attempt:
     jaxpr: Jaxpr
     tiles: dict[Loop, int] = field(default_factory=dict)
     declined: dict[Loop, str] = field(default_factory=dict)
-
-
-def becomes_a_kernel(scan: Scan, context: Context) -> bool:
-    results = [Result(position, (var,)) for position, var in enumerate(scan.eqn.outvars)]
-    try:
-        plan_kernel(scan, Surroundings(results), context)
-    except Declined:
-        return False
-    return True
 
 
 def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) -> Attempt:
@@ -57,7 +47,8 @@ def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) 
             attempt.declined[loop] = str(reason)
             continue
         rolled[loop] = new
-        kernel_bodies.update([new.scan.body] * is_kernel)
+        if is_kernel:
+            kernel_bodies.add(new.scan.body)
         scan = new.scan.with_unroll(attempt.tiles[loop])
         eqns += [*jaxpr.eqns[position : loop.start], *new.before, scan, *new.after]
         position = loop.stop
@@ -66,7 +57,7 @@ def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) 
     if attempt.declined:
         return attempt
 
-    stacked = {var for new in rolled.values() for var in new.stacked}
+    stacked = {var for new in rolled.values() for var in new.scan.stacked}
     finals = {row: final for new in rolled.values() for row, final in new.finals.items()}
     regatherer = Regatherer([*eqns, *jaxpr.eqns[position:]], jaxpr.outvars, stacked, finals)
     attempt.jaxpr = with_eqns(jaxpr, regatherer.rewrite())

@@ -39,7 +39,7 @@ def over_budget(jaxpr: Jaxpr, rolled: Mapping[Loop, Rolled], uses: Uses) -> dict
         loop: "their values are used one by one, and copying each out would be slower; "
         "gather them with `jnp.stack`"
         for loop, new in rolled.items()
-        for var in new.stacked
+        for var in new.scan.stacked
         if uses.loose[var] > max(MOST_SLICED_ROWS, loop.steps // 2) and var not in uses.never_stored
     }
     allowed = allowed_growth(sum(map(bytes_of, (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars))))
@@ -60,7 +60,7 @@ def _extra_bytes(rolled: Mapping[Loop, Rolled], uses: Uses) -> dict[Loop, int]:
     kept = {
         var: min(uses.gathered[var], loop.steps) * bytes_of(var) // loop.steps
         for loop, new in rolled.items()
-        for var in new.stacked
+        for var in new.scan.stacked
     }
 
     # A sequence that one loop hands to the next can use this room until its last reader is done.
@@ -70,7 +70,7 @@ def _extra_bytes(rolled: Mapping[Loop, Rolled], uses: Uses) -> dict[Loop, int]:
         copies = (var for var in new.stacks if var not in uses.never_stored)
         extra[loop] = new.added_bytes + sum(map(bytes_of, copies))
         shortfall = max(0, -room)
-        for var in new.stacked:
+        for var in new.scan.stacked:
             if var in last_reader:
                 room -= bytes_of(var)
             else:

@@ -59,13 +59,14 @@ class Regatherer:
         self._producers = producers(eqns)
         self._uses = use_counts(eqns, results)
         self._window_of = WindowFinder(self._producers)
+        self._result_vars = frozenset(variables(results))
         self._flattened: set[Eqn] = set()
         self.gathered: Counter[Var] = Counter()
         self.loose: Counter[Var] = Counter()
         self.returned: Counter[Var] = Counter()
 
     def rewrite(self) -> list[Eqn]:
-        needed = set(variables(self._results))
+        needed = set(self._result_vars)
         kept: list[Eqn] = []
         for eqn in reversed(self._eqns):
             if not eqn.effects and needed.isdisjoint(eqn.outvars):
@@ -86,7 +87,7 @@ class Regatherer:
         rows = {index: var for index, var in enumerate(eqn.outvars) if var in needed}
         if isinstance(array, Var) and array in self._stacked:
             self.loose[array] = sum(var not in self._finals for var in rows.values())
-            self.returned[array] = len(set(rows.values()).intersection(variables(self._results)))
+            self.returned[array] = len(self._result_vars.intersection(rows.values()))
         if len(rows) > MOST_SLICED_ROWS or len(rows) == len(eqn.outvars):
             return [eqn]
         builder = Builder(eqn)

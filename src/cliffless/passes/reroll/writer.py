@@ -43,10 +43,6 @@ class Rolled:
     stacks: list[Var]
     added_bytes: int
 
-    @property
-    def stacked(self) -> Sequence[Var]:
-        return self.scan.split_outputs(self.scan.eqn.outvars)[1]
-
 
 @dataclass
 class _Carry:
