@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import indrnn_args, normal, run_python
 
+from benchmarks import value_ranges
 from benchmarks.__main__ import faults, targets
 from benchmarks.compare import compare
 from benchmarks.programs import PROGRAMS
@@ -77,3 +78,8 @@ def test_the_sweep_and_the_gpus_benchmark_run_on_any_device():
         "-m", "benchmarks.gpu_loops", "loop_searchsorted", "--seconds", "0", "--no-unrolled"
     )
     assert "Pallas" in done.stdout
+
+
+def test_the_value_ranges_are_each_timed():
+    speeds = value_ranges.speeds(jax.numpy.sin, np.float32, 64, seconds=0)
+    assert speeds.keys() == value_ranges.kinds_of_values(np.float32).keys()

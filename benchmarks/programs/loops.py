@@ -31,6 +31,29 @@ def returns_numba(rewards: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     return returns
 
 
+def driven_filters(times: jax.Array, frequencies: jax.Array) -> jax.Array:
+    def step(level: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        level = 0.9 * level + 0.1 * jnp.sin(frequencies * t)
+        return level, level
+
+    return jax.lax.scan(step, jnp.zeros_like(frequencies), times)[1]
+
+
+def driven_filters_args() -> tuple[np.ndarray, ...]:
+    """Phases of up to 1.5 million radians."""
+    frequencies = 2 * np.pi * np.random.default_rng(0).uniform(500, 4000, 64)
+    return np.linspace(0, 60, 40_000, dtype=np.float32), frequencies.astype(np.float32)
+
+
+@numba.njit
+def driven_filters_numba(times: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    levels, level = np.empty((len(times), len(frequencies)), np.float32), np.zeros_like(frequencies)
+    for t in range(len(times)):
+        for i in range(len(frequencies)):
+            level[i] = levels[t, i] = 0.9 * level[i] + 0.1 * np.sin(frequencies[i] * times[t])
+    return levels
+
+
 TERMS = 500
 
 
@@ -110,5 +133,13 @@ PROGRAMS = [
         ("kernel",),
         indrnn_numpy,
         {"run": 2},
+    ),
+    Program(
+        "loop_large_phase",
+        driven_filters,
+        driven_filters_args,
+        ("kernel",),
+        driven_filters_numba,
+        {"run": 0.95},
     ),
 ]

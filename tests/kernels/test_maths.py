@@ -1,11 +1,18 @@
 """The error bounds in docs/numerics.md, through real kernels."""
 
+import re
+
 import jax
+import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from backends import whatever_the_maths
 from helpers import assert_same
 from kernels.mapping import as_kernel
+
+import cliffless
+from cliffless.kernels.cpu import loader
 
 # name: (exact function, largest error in units in the last place for float32 and float64)
 FUNCTIONS = {
@@ -89,6 +96,35 @@ def test_special_values(name, dtype, x64):
 def test_bounded_functions_stay_within_one(name):
     values = as_kernel(getattr(jax.lax, name))(np.linspace(-20, 20, 400_000, dtype=np.float32))
     assert np.abs(values).max() == 1
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 40])
+@pytest.mark.parametrize(
+    ("dtype", "hardest"),
+    [(np.float32, 16367173 * 2.0**72), (np.float64, 6381956970095103 * 2.0**797)],
+)
+def test_large_angles_are_reduced_exactly_without_the_c_library(dtype, hardest, lanes, x64, loaded):
+    """`hardest` is the float that lies nearest to a multiple of π/2."""
+    rng = np.random.default_rng(1)
+    exponents = np.resize(np.arange(10, np.finfo(dtype).maxexp - 1), (1200 // lanes, lanes))
+    x = np.ldexp(rng.uniform(-2, 2, exponents.shape), exponents).astype(dtype)
+    x.flat[:2] = hardest, -hardest
+    with whatever_the_maths():
+        results = cliffless.jit(lambda x: jax.lax.map(lambda a: (jnp.sin(a), jnp.cos(a)), x))(x)
+    (module,) = loaded
+    assert not re.search(r'@"?(sin|cos)f?\b', module)
+    for values, exact in zip(results, (mpmath.sin, mpmath.cos), strict=True):
+        with mpmath.workprec(100):
+            pairs = zip(np.ravel(values).tolist(), x.ravel().tolist(), strict=True)
+            assert max(error_in_ulps(y, exact(at), np.finfo(dtype)) for y, at in pairs) <= 1.5
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The LLVM modules that are loaded."""
+    modules, register = [], loader.register
+    monkeypatch.setattr(loader, "register", lambda *x: modules.append(x[0]) or register(*x))
+    return modules
 
 
 def test_a_huge_angle_does_not_change_its_neighbours():

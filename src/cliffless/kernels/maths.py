@@ -11,22 +11,11 @@ from fractions import Fraction
 
 import numpy as np
 
-from cliffless.kernels import coefficients
+from cliffless.kernels import angles, coefficients
+from cliffless.kernels.exact import rounded_product, split
 from cliffless.kernels.vectors import Vector, power_of_two
 
 _LN2 = Fraction(Decimal("0.69314718055994530941723212145817656807550013436025525412"))
-_HALF_PI = Fraction(Decimal("1.57079632679489661923132169163975144209858469968755291049"))
-
-# Past these, the three-part reduction loses accuracy and the C library takes over.
-_LARGEST_REDUCED_ANGLE = {32: 2.0**16, 64: 2.0**30}
-
-
-def _parts(constant: Fraction, like: Vector, count: int) -> list[float]:
-    """Floats whose sum is the constant, each taking up what the ones before it left."""
-    parts: list[float] = []
-    for _ in range(count):
-        parts.append(float(like.dtype.type(float(constant - sum(map(Fraction, parts))))))
-    return parts
 
 
 def _polynomial(x: Vector, terms: Sequence[float]) -> Vector:
@@ -50,24 +39,14 @@ def _shallow_polynomial(x: Vector, terms: Sequence[float]) -> Vector:
     return _shallow_polynomial(x, terms[half:]).fma(power, _shallow_polynomial(x, terms[:half]))
 
 
-def _round_product(x: Vector, factor: float, bias: int = 0) -> tuple[Vector, Vector]:
-    """n = round(x × factor), as a float, and an integer whose low bits are those of n + bias.
-
-    Adding 1.5 × 2^mantissa pushes the fraction out of the float.
-    """
-    magic = 1.5 * 2.0 ** np.finfo(x.dtype).nmant + bias
-    shifted = x.fma(factor, magic)
-    return shifted - magic, shifted.bits()
-
-
 def _two_to_the(biased_exponent: Vector, like: Vector) -> Vector:
     return (biased_exponent << np.finfo(like.dtype).nmant).viewed(like.dtype)
 
 
 def _reduced_expm1(x: Vector, bias: int) -> tuple[Vector, Vector, Vector]:
     """With x = n ln 2 + r: exp(r) - 1 as an exact head and a tail, and the integer n + bias."""
-    n, exponent = _round_product(x, float(1 / _LN2), bias)
-    high, low = _parts(_LN2, x, 2)
+    n, exponent = rounded_product(x, float(1 / _LN2), bias)
+    high, low = split(_LN2, x, 2)
     head = n.fma(-high, x)
     r = n.fma(-low, head)
     return (
@@ -108,7 +87,7 @@ def _log(x: Vector, correction: Vector | float) -> Vector:
     whole = 2.0**info.nmant  # its last place is 1, so OR-ing in an integer adds it
     n = ((moved >> info.nmant) | x.lift(whole).bits()).viewed(x.dtype) - (whole + info.maxexp - 1)
 
-    high, low = _parts(_LN2, x, 2)
+    high, low = split(_LN2, x, 2)
     square, small = f * f, n.fma(low, correction)
     if x.bit_count == 32:
         series = _shallow_polynomial(f, coefficients.LOG1P[32])
@@ -132,32 +111,24 @@ def log1p(x: Vector) -> Vector:
     return x.eq(0).select(x, _log(rounded, (x - (rounded - 1)) / rounded))
 
 
-def _sine(x: Vector, quarter_turns: int, library_name: str) -> Vector:
+def _sine(x: Vector, quarter_turns: int) -> Vector:
     """sin(x + quarter_turns × π/2)."""
-    n, quadrant = _round_product(x, float(1 / _HALF_PI), quarter_turns)
-    first, second, third = _parts(_HALF_PI, x, 3)
-    exact = n.fma(-first, x)
-    product = n * second
-    r = exact - product
-    # What those two roundings lost, and the third part: r + r_low has twice the precision.
-    r_low = n.fma(-third, ((exact - r) - product) - n.fma(second, -product))
-
+    r, r_low, quadrant = angles.reduced(x)
+    quadrant += quarter_turns
     z = r * r
     sine = r + (r * z).fma(_polynomial(z, coefficients.SIN[x.bit_count]), r_low)
     cosine_tail = (z * z).fma(_polynomial(z, coefficients.COS[x.bit_count]), -(r * r_low))
     cosine = z.fma(-0.5, cosine_tail) + 1
     chosen = (quadrant & 1).eq(0).select(sine, cosine)
-    result = (chosen.bits() ^ ((quadrant & 2) << (x.bit_count - 2))).viewed(x.dtype)
-    huge = abs(x) > _LARGEST_REDUCED_ANGLE[x.bit_count]
-    return result.unless(huge, lambda: x.libm(library_name))
+    return (chosen.bits() ^ ((quadrant & 2) << (x.bit_count - 2))).viewed(x.dtype)
 
 
 def sin(x: Vector) -> Vector:
-    return x.eq(0).select(x, _sine(x, 0, "sin"))  # keeps the sign of zero
+    return x.eq(0).select(x, _sine(x, 0))  # keeps the sign of zero
 
 
 def cos(x: Vector) -> Vector:
-    return _sine(x, 1, "cos")
+    return _sine(x, 1)
 
 
 def _odd_rational(

@@ -35,17 +35,13 @@ def _extremum(name: str) -> Callable[[Vector, Vector], Vector]:
         if x.width > 1:
             both = (x.at_least(y).bits() & y.at_least(x).bits()).viewed(x.dtype)
             return x.is_unordered(y).select(math.nan, both)
+        # Only the rare cases branch. Ties and +0.0 are common, and would be mispredicted.
         x, y = (y, x) if x.is_loaded else (x, y)
-        if y.is_loaded:  # its bits are tested for free, beside the floating-point units
-            least, most = (
-                y.lift(size).bits() << 1 for size in (float(np.finfo(y.dtype).tiny), math.inf)
-            )
-            is_special = (
-                y.reloaded_bits() << 1
-            ) - least > most - least  # a denormal counts as zero
-        else:
-            is_special = x.ties_or_is_unordered(y)
-        plain = x.at_least(y) if name == "max" else x.at_most(y)
+        bits = y.reloaded_bits() if y.is_loaded else y.bits()  # tested beside the float units
+        below_zero = y.lift(-float(np.finfo(y.dtype).tiny)).bits()  # a denormal counts as zero
+        signed = np.dtype(f"i{y.bit_count // 8}")
+        is_special = x.is_unordered(y) | (bits.viewed(signed) < below_zero.viewed(signed))
+        plain = y.at_least(x) if name == "max" else x.at_most(y)
         return plain.unless(is_special, lambda: x.extremum(name, y))
 
     return emit

@@ -1,6 +1,7 @@
 """Typed LLVM values with operators. One of any width is written as if it were a scalar."""
 
 import contextlib
+import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from cliffless.kernels.ir import BFLOAT16, BOOL, FLOAT64, FLOATS, INT64, Axis
 I8, I32, I64, POINTER = llvm.IntType(8), llvm.IntType(32), llvm.IntType(64), llvm.PointerType()
 VOID = llvm.VoidType()
 Number: TypeAlias = bool | int | float
+
+_LANES_OUT_OF_LINE = 4
 
 
 def register_type(dtype: np.dtype, width: int) -> llvm.Type:
@@ -207,13 +210,68 @@ class Code:
         self, condition: "Vector", body: "Callable[[], Vector]", otherwise: "Vector"
     ) -> "Vector":
         """`body() if condition else otherwise`, with `body` on a cold path."""
+        return self.update_all(condition, lambda: [body()], [otherwise])[0]
+
+    def update_all(
+        self,
+        condition: "Vector",
+        body: "Callable[[], Sequence[Vector]]",
+        otherwise: "Sequence[Vector]",
+    ) -> "list[Vector]":
+        """`update`, for several values."""
         builder, usual_block = self.builder, self.builder.block
         with self.when(condition, likely=False):
             changed, rare_block = body(), builder.block
-        merged = builder.phi(otherwise.value.type)
-        merged.add_incoming(otherwise.value, usual_block)
-        merged.add_incoming(changed.value, rare_block)
-        return otherwise.like(merged)
+        merged = [usual.like(builder.phi(usual.value.type)) for usual in otherwise]
+        for phi, usual, rare in zip(merged, otherwise, changed, strict=True):
+            phi.value.add_incoming(usual.value, usual_block)
+            phi.value.add_incoming(rare.value, rare_block)
+        return merged
+
+    def out_of_line(
+        self,
+        name: str,
+        body: "Callable[[Vector], Sequence[Vector]]",
+        x: "Vector",
+        dtypes: Sequence[np.dtype],
+    ) -> "list[Vector]":
+        """`body(x)`, which gives these types, by calls on a few lanes at a time.
+
+        LLVM then compiles it once, and narrow, however many and wide its uses are.
+        """
+        module, lanes = self.builder.module, math.gcd(x.width, _LANES_OUT_OF_LINE)
+        if (name := f"{name}.{lanes}") not in module.globals:
+            inner = self.internal(module, name, *[POINTER] * (1 + len(dtypes)))
+            results = body(inner.load(inner.args[0], x.dtype, lanes))
+            for result, pointer in zip(results, inner.args[1:], strict=True):
+                inner.store(result, pointer)
+            inner.builder.ret_void()
+        given, *slots = [(self.stack(x.width * t.itemsize), t) for t in (x.dtype, *dtypes)]
+        self.store(x, given[0])
+
+        def call(first: Vector) -> None:
+            places = [self.offset(slot, first, dtype.itemsize) for slot, dtype in (given, *slots)]
+            self.builder.call(module.globals[name], places)
+
+        self.loop(0, x.width, call, step=lanes)
+        return [self.load(slot, dtype, x.width) for slot, dtype in slots]
+
+    def look_up(self, name: str, table: np.ndarray, index: "Vector") -> "Vector":
+        """Each lane's entry of a constant table, which the module has once under this name."""
+        module = self.builder.module
+        if name not in module.globals:
+            data = llvm.GlobalVariable(module, llvm.ArrayType(I8, table.nbytes), name)
+            data.initializer = data.value_type(bytearray(table.tobytes()))
+            data.global_constant, data.linkage, data.align, data.type = (
+                True,
+                "internal",
+                64,
+                POINTER,
+            )
+        lanes = [index] if index.width == 1 else [*map(index.lane, range(index.width))]
+        places = (self.offset(module.globals[name], lane, table.itemsize) for lane in lanes)
+        entries = [self.load(place, table.dtype) for place in places]
+        return entries[0] if index.width == 1 else self.pack(entries)
 
     def fetch_and_add(self, pointer: llvm.Value, amount: "Vector | int") -> "Vector":
         """Add to an int64 atomically, and return what was there."""
@@ -404,9 +462,6 @@ class Vector:
 
     def is_unordered(self, other: "Vector") -> "Vector":
         return self.like(self.code.builder.fcmp_unordered("uno", self.value, other.value), BOOL)
-
-    def ties_or_is_unordered(self, other: "Vector") -> "Vector":
-        return self.like(self.code.builder.fcmp_unordered("==", self.value, other.value), BOOL)
 
     def eq(self, other: "Vector | Number") -> "Vector":
         return self.compare("==", other)
