@@ -6,7 +6,8 @@ from helpers import indrnn, indrnn_args
 from reported import MARKUP, verified
 
 import cliffless
-from cliffless.report import roofline
+from cliffless.report import document, page, roofline, terminal
+from cliffless.report.excerpts import code_at
 
 
 class Parsed(HTMLParser):
@@ -30,8 +31,8 @@ def outcome(tmp_path_factory):
 
 def test_names_and_source_stay_text(outcome, tmp_path):
     outcome.report.save(tmp_path / "report.html")
-    page = (tmp_path / "report.html").read_text("utf-8")
-    for html in (page, outcome._repr_html_(), outcome.report._repr_html_()):
+    saved = (tmp_path / "report.html").read_text("utf-8")
+    for html in (saved, outcome._repr_html_(), outcome.report._repr_html_()):
         parsed = Parsed(html)
         assert parsed.tags.isdisjoint({"img", "script", "link"})
         assert parsed.attributes.isdisjoint({"src", "href", "onerror", "onclick"})
@@ -94,3 +95,36 @@ def test_points_stand_on_the_devices_roof_inside_the_frame(kind, roof):
     for mark in (*plot.points, *plot.roof):
         assert roofline.LEFT <= mark.x <= roofline.RIGHT
         assert roofline.TOP <= mark.y <= roofline.BOTTOM
+
+
+def test_every_view_counts_a_rewrite_once_for_each_program():
+    shared = cliffless.Finding("kernel", True, "model.py:1", "it is a kernel")
+    own = cliffless.Finding("reroll", True, "model.py:1", "it is a scan")
+    stages = dict.fromkeys(document.STAGES, 0.1)
+    reports = [
+        cliffless.Report(findings, name=name, stages=stages)
+        for name, findings in (("train", (shared, own)), ("evaluate", (shared,)))
+    ]
+    saved, text = document.of("run", reports), "\n".join(terminal.summary_lines(reports))
+    html = Parsed(page.fragment(saved)).text
+    assert len(saved["findings"]) == 3
+    assert "3 rewrites applied" in text
+    assert "Rewrites applied: 3." in html
+    assert text.count("it is a kernel (in 2 programs)") == 1
+    assert html.count("it is a kernel (in 2 programs)") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("    return solve(", "return solve(...)"),
+        ("y = f(x, [1, 2,  # two)", "y = f(x, [1, 2, ...])"),
+        ("y = f('(')  # (", "y = f('(')  # ("),
+        (").ys", ").ys"),
+        ("y = f(" + "x, " * 99 + ")", "y = f(" + "x, " * 65 + "...)"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_quoted_line_leaves_no_bracket_open(line, shown, tmp_path):
+    (tmp_path / "model.py").write_text(f"{line}\n")
+    assert code_at(f"{tmp_path / 'model.py'}:1") == shown

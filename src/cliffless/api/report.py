@@ -44,7 +44,7 @@ class Report:
         page.save(self.to_dict(), os.fspath(file))
 
     def __str__(self) -> str:
-        lines = terminal.finding_lines(self.findings) or [terminal.NO_FINDINGS]
+        lines = terminal.finding_lines(dict.fromkeys(self.findings)) or [terminal.NO_FINDINGS]
         return "\n".join([*lines, str(self.compiled)] if self.compiled else lines)
 
     def _repr_html_(self) -> str:

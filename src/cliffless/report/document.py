@@ -1,6 +1,5 @@
 """Reports as plain values: what JSON holds, and what the page is drawn from."""
 
-import linecache
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import jax
 
 from cliffless.ir.findings import Finding
+from cliffless.report.excerpts import code_at
 
 VERSION = 1
 STAGES = ("tracing", "passes", "lowering", "compiling", "running")
-_LONGEST_LINE = 200
 
 
 def of(title: str, reports: Sequence[Any]) -> dict[str, Any]:
@@ -26,13 +25,6 @@ def of(title: str, reports: Sequence[Any]) -> dict[str, Any]:
         ],
         "programs": list(map(_program, ranked)),
     }
-
-
-def code_at(source: str) -> str:
-    """The text of `file:line`, or "" if it cannot be read."""
-    file, _, line = source.rpartition(":")
-    text = linecache.getline(file, int(line)).strip() if line.isdecimal() else ""
-    return text if len(text) <= _LONGEST_LINE else text[:_LONGEST_LINE] + "..."
 
 
 def _finding(finding: Finding, program: str) -> dict[str, Any]:

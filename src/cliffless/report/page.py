@@ -3,13 +3,14 @@
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cliffless.costs import units
 from cliffless.costs.text import printable, shortened
 from cliffless.report import files, roofline
-from cliffless.report.document import STAGES, code_at
+from cliffless.report.document import STAGES
+from cliffless.report.excerpts import code_at
 
 _MOST_BARS, _MOST_COSTS, _MOST_LINES = 12, 6, 8
 
@@ -51,8 +52,17 @@ def _render(template: str, document: Mapping[str, Any], preamble: str = "") -> s
             costs=[{**each, **_breakdown(each)} for each in costed[:_MOST_COSTS]],
             costs_left_out=len(costed[_MOST_COSTS:]),
             frame=roofline,
+            distinct=_distinct,
         )
     )
+
+
+def _distinct(findings: Sequence[Mapping[str, Any]]) -> list[tuple[Mapping[str, Any], int]]:
+    """Each of one line's findings, with the number of programs that have it."""
+    groups: dict[tuple[str, bool, str], list[Mapping[str, Any]]] = {}
+    for each in findings:
+        groups.setdefault((each["kind"], each["applied"], each["detail"]), []).append(each)
+    return [(group[0], len(group)) for group in groups.values()]
 
 
 def _breakdown(program: Mapping[str, Any]) -> dict[str, Any]:

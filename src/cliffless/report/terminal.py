@@ -1,13 +1,14 @@
 """Findings and measurements as plain text."""
 
-import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from cliffless.costs.text import aligned, printable, shortened
 from cliffless.costs.units import duration, ratio, size
 from cliffless.ir.findings import Finding
-from cliffless.report.document import STAGES, code_at
+from cliffless.report.document import STAGES
+from cliffless.report.excerpts import code_at
 
 NO_FINDINGS = "No findings: the program runs as stock JAX."
 _MOST_PROGRAMS, _MOST_DIFFERENCES = 8, 6
@@ -15,13 +16,14 @@ _MOST_PROGRAMS, _MOST_DIFFERENCES = 8, 6
 
 def finding_lines(findings: Iterable[Finding]) -> list[str]:
     """Those of one source line stand together, above the text of that line."""
-    by_source: dict[str, list[Finding]] = {}
-    for finding in dict.fromkeys(findings):
-        by_source.setdefault(finding.source, []).append(finding)
+    by_source: dict[str, Counter[Finding]] = {}
+    for finding in findings:
+        by_source.setdefault(finding.source, Counter())[finding] += 1
     lines = []
     for source, group in by_source.items():
-        for each in group:
-            lines.append(f"{source}: {each.kind} {each.verdict}: {each.reason}")
+        for each, programs in group.items():
+            shared = f" (in {programs} programs)" * (programs > 1)
+            lines.append(f"{source}: {each.kind} {each.verdict}: {each.reason}{shared}")
             lines += [f"    To change that: {each.advice}"] if each.advice else []
         lines += [f"    | {code}"] if (code := code_at(source)) else []
     return list(map(printable, lines))
@@ -31,7 +33,7 @@ def summary_lines(reports: Sequence[Any]) -> list[str]:
     """Of a whole run, from its `cliffless.Report`s."""
     if not reports:
         return ["cliffless: no program was compiled."]
-    findings = list(dict.fromkeys(itertools.chain(*(report.findings for report in reports))))
+    findings = [finding for report in reports for finding in report.findings]
     applied = sum(finding.applied for finding in findings)
     count = sum(report.compilations for report in reports)
     ranked = sorted(reports, key=lambda report: -sum(report.stages.values()))
