@@ -114,6 +114,20 @@ def search(table: int, queries: int) -> Case:
     return jnp.searchsorted, (np.sort(draw(table)), draw(queries) / 2)
 
 
+def _dense_solve(solver: Callable[..., Any], side: int) -> Case:
+    factor = draw(side, side)
+    matrix = factor @ factor.T / side + np.eye(side, dtype=np.float32)
+    return lambda a, b: solver(a, b, tol=1e-6)[0], (matrix, draw(side))
+
+
+def conjugate_gradients(side: int) -> Case:
+    return _dense_solve(jax.scipy.sparse.linalg.cg, side)
+
+
+def gmres(side: int) -> Case:
+    return _dense_solve(jax.scipy.sparse.linalg.gmres, side)
+
+
 def power_iteration(side: int) -> Case:
     def iterate(a: jax.Array) -> jax.Array:
         return lax.fori_loop(0, 100, lambda _, v: (w := a @ v) / jnp.linalg.norm(w), a[0])
@@ -198,6 +212,8 @@ CASES: dict[str, Callable[[], Case]] = {
         escape_times: [(10_000,)],
         search: [(1000, 100), (100_000, 20_000)],
         power_iteration: [(6,), (64,), (500,)],
+        conjugate_gradients: [(64,), (250,)],
+        gmres: [(64,), (250,), (500,)],
         layers: [(4, 16), (32, 64), (128, 256)],
         histogram: [(1000, 1), (100_000, 50)],
         advection: [(10,), (5000,)],

@@ -12,20 +12,29 @@ from cliffless.ir.dataflow import in_dependency_order, live_eqns, use_counts, va
 from cliffless.kernels.general import program
 from cliffless.kernels.general.accesses import MOST_IN_A_REGISTER
 from cliffless.kernels.general.program import Body, Branching, Loop, Node, Update, name_of
+from cliffless.passes.kernel.products import sides_of
 
 _FEWEST_READS_OF_A_COPY = 4
+_STREAMED_BYTES = 2**16  # of a matrix that no first-level cache holds
+_LONG_ROW, _VECTORISED_ROW = 128, 16
 
 
-def tidied(body: Body, platform: str) -> Body:
-    """Inner bodies first, since what leaves a loop may leave the one around it too."""
+def tidied(body: Body, platform: str, changing: set[Var] | None = None) -> Body:
+    """Inner bodies first, since what leaves a loop may leave the one around it too.
+
+    `changing` are the values that differ between the steps of the loops around the body.
+    """
     body.nodes = _live(body)
+    around = _varying(body, changing) if changing else set[Var]()
     nodes: list[Node] = []
     for node in body.nodes:
+        own = {*node.carries, *node.rows} if isinstance(node, Loop) else set()
         for inner in node.bodies if isinstance(node, Loop | Branching) else ():
-            tidied(inner, platform)
+            tidied(inner, platform, around | own)
             if isinstance(node, Loop):
-                _lay_out_factors(inner, {*node.carries, *node.rows}, platform)
-                nodes += _without_invariants(inner, {*node.carries, *node.rows})
+                # An inner `while` may be over before a copy that is made for it has paid.
+                _lay_out_factors(inner, own, around if node.test else set(), platform)
+                nodes += _without_invariants(inner, own)
                 body.laid_out |= inner.laid_out
         nodes.append(node)
     body.nodes = nodes
@@ -56,7 +65,7 @@ def _without_invariants(body: Body, changing: set[Var]) -> list[Node]:
     return invariant
 
 
-def _lay_out_factors(body: Body, changing: set[Var], platform: str) -> None:
+def _lay_out_factors(body: Body, changing: set[Var], short_lived: set[Var], platform: str) -> None:
     """A product is vectorised along its result's last axis, so that axis goes last in the factor.
 
     The copy pays if it is made once for all steps, or read several times.
@@ -72,20 +81,22 @@ def _lay_out_factors(body: Body, changing: set[Var], platform: str) -> None:
         )
     ]
     varying = _varying(body, changing)
-    transposes = {
-        n.outvars[0]: n for n in body.nodes if isinstance(n, Eqn) and name_of(n) == "transpose"
-    }
+    makers = {node.outvars[0]: node for node in body.nodes if isinstance(node, Eqn)}
     nodes: list[Node] = []
     for node in body.nodes:
         if isinstance(node, Eqn) and (found := _factor_along_rows(node, varying)):
             (side, own), builder = found, Builder(node)
-            factor = node.invars[side]
-            if math.prod(shape_of(factor)[own + 1 :]) > 1:
+            factor, other = node.invars[side], node.invars[1 - side]
+            if math.prod(shape_of(factor)[own + 1 :]) == 1:
+                if isinstance(factor, Var) and name_of(makers.get(factor)) == "transpose":
+                    body.laid_out.add(makers[factor])
+            elif platform == "cpu" and _is_better_streamed(node, factor, short_lived):
+                # Each row reads the vector, which may be a column of some other array.
+                body.laid_out.update(makers[var] for var in variables([other]) if var in makers)
+            else:
                 node = _with_factor_transposed(node, side, builder)
                 nodes += builder.eqns
                 body.laid_out.update(builder.eqns)
-            elif isinstance(factor, Var) and factor in transposes:
-                body.laid_out.add(transposes[factor])
         nodes.append(node)
     body.nodes = nodes
 
@@ -135,6 +146,14 @@ def _factor_along_rows(eqn: Eqn, varying: set[Var]) -> tuple[int, int] | None:
     is_fixed = isinstance(factor, Literal) or factor not in varying
     is_reused = is_fixed or reads >= _FEWEST_READS_OF_A_COPY * size_of(factor)
     return (side, own) if is_reused and size_of(factor) > MOST_IN_A_REGISTER else None
+
+
+def _is_better_streamed(product: Eqn, matrix: Atom, short_lived: set[Var]) -> bool:
+    """Whether it applies a matrix to one vector, and is faster by rows than with a copy."""
+    terms, vectors, _, matrix_bytes = sides_of(product)
+    if isinstance(matrix, Var) and matrix in short_lived:
+        return vectors == 1 and terms >= _VECTORISED_ROW
+    return vectors == 1 and terms >= _LONG_ROW and matrix_bytes >= _STREAMED_BYTES
 
 
 def _with_factor_transposed(product: Eqn, side: int, builder: Builder) -> Eqn:
