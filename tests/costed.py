@@ -1,5 +1,7 @@
 """Programs that reach each library, with their textbook FLOPs. Every compiler's tests use them."""
 
+import importlib
+import pkgutil
 from typing import NamedTuple
 
 import jax
@@ -161,3 +163,12 @@ def check_declared_costs(compile_case):
             assert (
                 cost.by_operation.get(declared.__name__.strip("<>"), cost).flops == times * 10**6
             ), shapes
+
+
+def registered_targets(package):
+    """Those of the libraries in one of JAX's compiled packages."""
+    found = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
+    modules = [importlib.import_module(each.name) for each in found if "._" in each.name]
+    return {
+        name for each in modules if hasattr(each, "registrations") for name in each.registrations()
+    }

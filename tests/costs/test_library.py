@@ -2,9 +2,12 @@
 
 import json
 
+import jax
 import pytest
+from costed import registered_targets, shaped
 
 import cliffless
+from cliffless.costs import library
 
 
 def cost_of_call(target, operands, result, config):
@@ -21,6 +24,15 @@ def attention(**settings):
     return {"cudnn_fmha_backend_config": shape | settings}
 
 
+def grouped(contracted, ragged):
+    axes = {
+        "dot_dimension_numbers": {"lhs_contracting_dimensions": [str(contracted)]},
+        "lhs_ragged_dimensions": [str(ragged)],
+    }
+    return {"grouped_gemm_backend_config": {"ragged_dot_dimension_numbers": axes}}
+
+
+LSTM = ["f32[3,10,5]", "f32[1,3,8]", "f32[1,3,8]", f"f32[{4 * 8 * (5 + 8) + 8 * 8}]"]
 TOKENS, HEADS, PAIRS = "bf16[2,256,4,64]", "bf16[2,4,256,64]", 2 * 4 * 256**2
 KERNEL = {"filter": {"input_feature_dim": "2", "output_feature_dim": "3"}}
 
@@ -96,6 +108,59 @@ KERNEL = {"filter": {"input_feature_dim": "2", "output_feature_dim": "3"}}
             attention(),
             PAIRS * (10 * 64 + 8),
         ),
+        *(
+            (
+                "__cudnn$fmhaSoftmax",
+                [TOKENS] * 3,
+                f"({HEADS}, u8[0])",
+                attention(mask_type=mask, sliding_window_length=window),
+                8 * sum(min(row + 1, window) for row in range(256)) * (4 * 64 + 4),
+            )
+            for mask, window in [("NO_MASK", 16), ("CAUSAL", 16), ("CAUSAL", 999)]
+        ),
+        *(
+            (
+                "__cudnn$norm",
+                ["f32[4,8]", "f32[8]", "f32[8]"],
+                "(f32[4,8], u8[0])",
+                {"cudnn_norm_backend_config": {"kind": kind}},
+                32 * each,
+            )
+            for kind, each in [("LAYER_FWD_TRAIN", 7), ("LAYER_BWD", 13)]
+        ),
+        (
+            "__cublas$lt$groupedMatmul",
+            ["f32[101,7]", "f32[2,7,40]", "s32[2]"],
+            "(f32[101,40], s8[64])",
+            grouped(contracted=1, ragged=0),
+            2 * 101 * 7 * 40,
+        ),
+        (
+            "__cublas$lt$groupedMatmul",
+            ["f32[7,101]", "f32[101,40]", "s32[2]"],
+            "(f32[2,7,40], s8[64])",
+            grouped(contracted=1, ragged=1),
+            2 * 101 * 7 * 40,
+        ),
+        # An LSTM of 8 cells on 5 inputs, over 3 sequences of 10.
+        (
+            "cudnn_rnn_ffi_v2",
+            [*LSTM, "s32[3]"],
+            "(f32[3,10,8], f32[1,3,8], f32[1,3,8], f32[99])",
+            {},
+            30 * (2 * 4 * 8 * (5 + 8) + 25 * 8),
+        ),
+        (
+            "cudnn_rnn_bwd_ffi_v2",
+            ["f32[3,10,8]", *LSTM[1:3], *LSTM, "f32[3,10,8]", "f32[99]", LSTM[3], "s32[3]"],
+            f"({', '.join(LSTM)})",
+            {},
+            30 * (4 * 4 * 8 * (5 + 8) + 30 * 8),
+        ),
+        ("cusparse_coo_matvec_ffi", ["f32[50]", "s32[50]", "s32[50]", "f32[9]"], "f32[9]", {}, 100),
+        ("cuhybrid_eig_real", ["f32[9,9]"], "(f32[9], f32[9])", {"right": True}, 25 * 9**3),
+        ("cuhybrid_geqp3", ["f32[9,9]", "s32[9]"], "f32[9,9]", {}, 4 * 9**3 / 3),
+        ("cu_cholesky_update_ffi", ["f32[9,9]", "f32[9]"], "(f32[9,9], f32[9])", {}, 3 * 81),
     ],
 )
 def test_a_library_call(target, operands, result, config, flops):
@@ -115,3 +180,18 @@ def test_a_call_that_lacks_what_its_rule_needs_is_unknown(target):
     cost = cost_of_call(target, ["f32[8]"], "f32[8]", {})
     assert [call.name for call in cost.unknown] == [target]
     assert (cost.flops, cost.bytes_accessed) == (0, 64)
+
+
+def test_each_target_that_jaxlib_registers_has_a_rule():
+    targets = registered_targets("jaxlib.cpu")
+    assert "lapack_sgetrf_ffi" in targets
+    assert targets <= library.RULES.keys()
+
+
+def test_the_cpus_sparse_product():
+    def product(entries, starts, columns, dense):
+        return jax.ffi.ffi_call("cpu_csr_sparse_dense_ffi", dense)(entries, starts, columns, dense)
+
+    shapes = shaped(50), shaped(10, dtype="int32"), shaped(50, dtype="int32"), shaped(9, 4)
+    cost = cliffless.cost(product)(*shapes)
+    assert (cost.flops, cost.model_flops, cost.unknown) == (400, 400, ())

@@ -89,6 +89,11 @@ def cholesky(matrix: Sizes) -> float:
     return cubic(matrix, 1 / 3)
 
 
+def cholesky_update(matrix: Sizes) -> int:
+    """Of rank one, by a rotation for each row."""
+    return 3 * math.prod(matrix)
+
+
 def lu(matrix: Sizes) -> float:
     batch, m, n = _sides(matrix)
     return batch * (m * n**2 - n**3 / 3)

@@ -6,11 +6,11 @@ from typing import Any
 
 from cliffless.costs import formulas
 from cliffless.costs.call import Call, Rule, registered
-from cliffless.costs.library import cpu, gpu, linalg
+from cliffless.costs.library import cpu, gpu, linalg, sparse
 from cliffless.costs.work import NOTHING, Work, as_count
 
 # Notes to the compiler, and arrays that nothing has written yet.
-_FREE = (
+FREE = (
     {"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "LayoutConstraint", "Pin", "Unpin"}
     | {"AllocateBuffer", "CreateBuffer", "ConcatBitcast", "annotate_device_placement"}
     | {"AssumeGatherIndicesInBound", "GatherScatterIndicesBitpacked", "shape_assertion"}
@@ -28,17 +28,22 @@ def _pallas_estimate(call: Call) -> Work:
     return Work(*(int(estimate.get(k, 0)) for k in ("flops", "transcendentals", "bytes_accessed")))
 
 
-_RULES: dict[str, Rule] = {
+RULES: dict[str, Rule] = {
     **cpu.RULES,
     **gpu.RULES,
     **linalg.RULES,
+    **sparse.RULES,
     **dict.fromkeys(["TopK", "__gpu$TopK", "ApproxTopK", "mhlo.topk"], _top_k),
     **dict.fromkeys(
-        ["mhlo.erf", "mhlo.tan", "cpu_lgamma_ffi", "cpu_digamma_ffi"],
+        ["mhlo.erf", "mhlo.tan"]
+        + [f"{on}_{name}_ffi" for on in ("cpu", "cu", "hip") for name in ("lgamma", "digamma")],
         lambda call: Work(0, call.results[0].size),
     ),
     "PartialReduce": lambda call: call.operands[0].size,
-    "cu_threefry2x32_ffi": lambda call: _THREEFRY_OPERATIONS * call.results[0].size,
+    **dict.fromkeys(
+        ["cu_threefry2x32_ffi", "hip_threefry2x32_ffi"],
+        lambda call: _THREEFRY_OPERATIONS * call.results[0].size,
+    ),
     "tpu_custom_call": _pallas_estimate,
 }
 
@@ -47,11 +52,11 @@ def work_of(call: Call) -> Work | None:
     """None if no rule has the target, or if the call lacks what its rule needs."""
     if call.target in registered:
         answer = registered[call.target](call)
-    elif call.target in _FREE or call.target.startswith("xla.sdy."):
+    elif call.target in FREE or call.target.startswith("xla.sdy."):
         return NOTHING
     else:
         try:
-            answer = _RULES[call.target](call)
+            answer = RULES[call.target](call)
         except (AssertionError, AttributeError, LookupError, TypeError, ValueError):
             return None
     if answer is None:

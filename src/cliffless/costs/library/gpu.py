@@ -5,6 +5,8 @@ Triton and cuDNN fusions hold plain HLO operations, and are counted as any fusio
 
 import itertools
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from cliffless.costs import formulas
 from cliffless.costs.call import Call, Rule
@@ -14,14 +16,25 @@ from cliffless.costs.work import Shape, Work
 
 
 def _gemm(call: Call) -> Work:
-    settings, result = call.settings("gemm_backend_config"), call.results[0]
+    settings = call.settings("gemm_backend_config")
     contracted = settings.get("dot_dimension_numbers", {}).get("lhs_contracting_dimensions", [-1])
+    flops = formulas.product(call.operands[0], map(int, contracted), call.results[0])
+    return Work(flops) + _after_the_product(call, settings)
+
+
+def _grouped_gemm(call: Call) -> Work:
+    settings = call.settings("grouped_gemm_backend_config")
+    axes = settings["ragged_dot_dimension_numbers"]
+    contracted = [*map(int, axes["dot_dimension_numbers"]["lhs_contracting_dimensions"])]
+    ragged = int(axes["lhs_ragged_dimensions"][0])
+    flops = formulas.ragged_product(call.operands[0], contracted, ragged, call.results[0])
+    return Work(flops) + _after_the_product(call, settings.get("gemm_backend_config", {}))
+
+
+def _after_the_product(call: Call, settings: Mapping[str, Any]) -> Work:
     is_scaled = settings.get("alpha_real", 1) != 1 or call.target.endswith("$f8")
     extras = is_scaled + bool(settings.get("beta")) + 2 * bool(settings.get("damax_output"))
-    each = Work(extras) + fused_steps([settings.get("epilogue", "")])
-    return (
-        Work(formulas.product(call.operands[0], map(int, contracted), result)) + each * result.size
-    )
+    return (Work(extras) + fused_steps([settings.get("epilogue", "")])) * call.results[0].size
 
 
 def _convolution(call: Call, inputs: Shape, weights: Shape, outputs: Shape) -> Work:
@@ -48,15 +61,37 @@ def _attention(call: Call) -> Work:
     else:  # the result is always in the order batch, heads, tokens, and the operands need not be
         *heads, queries, _ = call.results[0]
         keys = key[2 if query[:3] == call.results[0][:3] else 1]
-    pairs = queries * keys
-    if "CAUSAL" in str(settings.get("mask_type")) and not call.textbook:
-        square = min(queries, keys)
-        pairs = square * (square + 1) // 2 + (queries - square) * keys
+    window = int(settings.get("sliding_window_length", 0))
+    reach = min(window, keys) if window > 0 else keys
+    pairs = queries * reach
+    if (window > 0 or "CAUSAL" in str(settings.get("mask_type"))) and not call.textbook:
+        pairs = _pairs_behind(queries, keys) - _pairs_behind(queries - window, keys) * (window > 0)
     scores, mixing = Work(2 * query[-1] + 4, 1), Work(2 * value[-1])
     each = scores + mixing
     if "Backward" in call.target:
         each = Work(4 * (query[-1] + value[-1]) + 4) + scores * (not call.textbook)
     return each * (math.prod(heads) * pairs)
+
+
+def _pairs_behind(queries: int, keys: int) -> int:
+    """Of a query and a key that does not come after it."""
+    square = max(0, min(queries, keys))
+    return square * (square + 1) // 2 + max(0, queries - square) * keys
+
+
+def _norm(call: Call) -> int:
+    is_backward = call.settings("cudnn_norm_backend_config").get("kind") in ("LAYER_BWD", 2)
+    return (13 if is_backward else 7) * call.results[0].size
+
+
+def _lstm(inputs: Shape, states: Shape, weights: Shape, *, is_backward: bool) -> Work:
+    """Every sequence counts at its padded length. The weights include two biases for each gate."""
+    tokens, cells = inputs[0] * inputs[1], states.size // inputs[0]
+    products = 2 * (weights.size - 8 * cells)
+    each = (
+        Work(2 * products + 30 * cells) if is_backward else Work(products + 25 * cells, 5 * cells)
+    )
+    return each * tokens
 
 
 def _sort(call: Call) -> int:
@@ -67,9 +102,11 @@ def _sort(call: Call) -> int:
 _ATTENTION_VARIANTS = itertools.product(
     ["", "ScaleBias"], ["", "Dropout"], ["", "Backward"], ["", "F8"]
 )
+_RNN_VARIANTS = [*itertools.product(["cu", "hip"], ["ffi", "ffi_v2"])]
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["__cublas$gemm", "__cublas$lt$matmul", "__cublas$lt$matmul$f8"], _gemm),
+    "__cublas$lt$groupedMatmul": _grouped_gemm,
     **dict.fromkeys(
         [f"__cudnn$conv{kind}" for kind in ("Forward", "ForwardGraph", "BiasActivationForward")],
         _forward_convolution,
@@ -82,7 +119,15 @@ RULES: dict[str, Rule] = {
     ),
     "__cudnn$convReorderFilter": lambda call: 0,
     "__cudnn$convReorderFilterAndBias": lambda call: 0,
-    "__cudnn$norm": lambda call: 7 * call.results[0].size,
+    "__cudnn$norm": _norm,
+    **dict.fromkeys(
+        [f"{vendor}dnn_rnn_{suffix}" for vendor, suffix in _RNN_VARIANTS],
+        lambda c: _lstm(c.operands[0], c.operands[1], c.operands[3], is_backward=False),
+    ),
+    **dict.fromkeys(
+        [f"{vendor}dnn_rnn_bwd_{suffix}" for vendor, suffix in _RNN_VARIANTS],
+        lambda c: _lstm(c.operands[3], c.operands[4], c.operands[6], is_backward=True),
+    ),
     **dict.fromkeys(
         ["__cudnn$blockScaledDot", "__op$block_scaled_dot"],
         lambda call: formulas.product(call.operands[0], [-1], call.results[0]),

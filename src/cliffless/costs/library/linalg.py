@@ -29,6 +29,10 @@ def _triangular_solve(call: Call) -> float:
     return formulas.triangular_solve(call.operands[0], call.results[0])
 
 
+def _tridiagonal_solve(call: Call) -> float:
+    return formulas.tridiagonal_solve(call.operands[3])
+
+
 def _cholesky(call: Call) -> float:
     return formulas.cholesky(call.operands[0])
 
@@ -58,17 +62,26 @@ _ROUTINES: dict[str, Rule] = {
     **dict.fromkeys(["geev", "gees"], _eig),
     **dict.fromkeys(["gesdd", "gesvd", "gesvdj", "gesvdp"], _svd),
     **dict.fromkeys(["sytrd", "hetrd"], lambda call: formulas.tridiagonalise(call.operands[0])),
-    **dict.fromkeys(["gtsv", "gtsv2"], lambda call: formulas.tridiagonal_solve(call.operands[3])),
+    **dict.fromkeys(["gtsv", "gtsv2"], _tridiagonal_solve),
 }
+# These follow the vendor's name, and have no common suffix.
+_OF_A_VENDOR: dict[str, Rule] = {
+    "hybrid_geqp3": _qr,
+    "hybrid_eig_real": _eig,
+    "hybrid_eig_comp": _eig,
+    "_cholesky_update_ffi": lambda call: formulas.cholesky_update(call.operands[0]),
+    "_tridiagonal_solve_perturbed": _tridiagonal_solve,
+    "_lu_pivots_to_permutation": lambda call: 0,
+}
+_VENDORS = ("cu", "hip")
 _LIBRARIES = [f"lapack_{dtype}" for dtype in "sdcz"] + [
-    vendor + library for vendor in ("cu", "hip") for library in ("solver_", "sparse_", "hybrid_")
+    vendor + library for vendor in _VENDORS for library in ("solver_", "sparse_")
 ]
 
 RULES: dict[str, Rule] = {
     **{f"{prefix}{name}_ffi": rule for prefix in _LIBRARIES for name, rule in _ROUTINES.items()},
-    **dict.fromkeys(
-        ["cu_lu_pivots_to_permutation", "hip_lu_pivots_to_permutation"], lambda call: 0
-    ),
+    **{vendor + name: rule for vendor in _VENDORS for name, rule in _OF_A_VENDOR.items()},
+    "tridiagonal_solve_perturbed_ffi": _tridiagonal_solve,
     "__cublas$triangularSolve": _triangular_solve,
     "__cusolver$cholesky": _cholesky,
     # XLA's names before it expands them, and the blocks that it expands them into for a TPU.
