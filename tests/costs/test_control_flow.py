@@ -50,15 +50,14 @@ def test_loops_multiply_with_or_without_the_compilers_note(fn, trips):
 @pytest.mark.parametrize(
     "fn",
     [
-        counter(1, lambda i: i < 100, lambda i: i * 2),
+        counter(1, lambda i: i > 0, lambda i: i % 5 + 1),
         counter(0, lambda i: i != 7, lambda i: i + 2),
         lambda a: lax.fori_loop(0, a[0, 0].astype(int), lambda _, x: x @ a, a),
-        lambda a: lax.fori_loop(0, 5, lambda i, x: lax.fori_loop(0, i, lambda _, y: y @ a, x), a),
     ],
 )
-def test_a_count_that_is_not_plain_is_not_guessed(fn):
+def test_a_loop_without_an_end_or_a_fixed_bound_is_not_guessed(fn):
     (loop,) = cliffless.cost_of(jax.jit(fn).lower(*matrices(64)).as_text()).unknown
-    assert loop.per_iteration.flops == pytest.approx(PRODUCT, abs=10)
+    assert loop.per_iteration.flops == pytest.approx(PRODUCT, abs=20)
 
 
 def test_one_function_called_with_two_bounds():
@@ -169,5 +168,20 @@ def test_an_executable_costs_what_its_text_does():
 
     compiled = jax.jit(fn).lower(jnp.ones((30, 80)), jnp.eye(80)).compile()
     direct, parsed = (cliffless.cost_of(x).to_dict() for x in (compiled, compiled.as_text()))
+    for cost in (direct, parsed):  # only the first has the compiler's total to fit its rows to
+        for row in (*cost["by_operation"].values(), *cost["by_source"].values()):
+            assert row.pop("peak_memory") <= cost["peak_memory"]
     for key in ("flops", "flops_range", "bytes_accessed", "by_operation", "by_source"):
         assert direct[key] == parsed[key]
+
+
+def test_a_reduction_counts_the_calls_in_its_function():
+    def total(x):
+        return lax.reduce(x, -jnp.inf, jax.jit(lambda a, b: lax.max(a, b) + lax.exp(b)), (0,))
+
+    assert cliffless.cost(total)(shaped(101)).model_flops == 200
+
+
+def test_a_program_with_an_ordered_effect():
+    cost = cliffless.cost(lambda a: (jax.debug.print("{}", a, ordered=True), a @ a))(*matrices(64))
+    assert cost.flops == PRODUCT

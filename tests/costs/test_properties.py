@@ -11,7 +11,8 @@ from jax import lax
 
 import cliffless
 from cliffless.costs.formulas import Sweep, real_taps
-from cliffless.costs.tree import counted_trips
+from cliffless.costs.iterations import trips_of
+from cliffless.costs.model.trips import Loop
 
 
 def unpadded_convolution(a, b):
@@ -69,4 +70,8 @@ def test_random_windows_meet_as_many_inputs_as_enumerating_finds(sweep):
 def test_random_counters_stop_where_running_them_does(start, step, limit, comparison):
     goes_on = (getattr(start + i * step, f"__{comparison}__")(limit) for i in range(99))
     expected = next((i for i, yes in enumerate(goes_on) if not yes), None)
-    assert counted_trips(start, step, comparison, limit) == expected
+    test = getattr(lax, comparison)
+    program = jax.make_jaxpr(
+        lambda: lax.while_loop(lambda i: test(i, limit), lambda i: i + step, start)
+    )
+    assert trips_of(Loop(program().eqns[-1], None)) == expected

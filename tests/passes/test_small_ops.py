@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import cliffless
 from benchmarks.programs import general
+from cliffless.costs.model.control import holds
 
 
 def mapped(step, *rows, **options):
@@ -64,9 +65,9 @@ def test_leaves_large_calls_and_those_outside_loops():
 def test_leaves_a_tpu_alone_and_a_gpus_products():
     traced = jax.make_jaxpr(general.kalman)(*general.kalman_args(30))
     assert rewrite(traced, "tpu") is traced
-    on_gpu = str(rewrite(traced, "gpu"))
-    assert "dot_general" in on_gpu
-    assert "triangular_solve" not in on_gpu
+    on_gpu = rewrite(traced, "gpu")
+    assert holds(on_gpu, {"dot_general"})
+    assert not holds(on_gpu, {"lu", "triangular_solve"})
 
 
 def test_declines_with_a_reason():

@@ -145,6 +145,13 @@ def without_dead_code(closed: Jaxpr) -> Jaxpr:
     return with_eqns(closed, live.eqns)
 
 
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """JAX's default rules, for the code that rewrites trace. Stricter ones are for the user's."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def trace(function: Callable[..., Any], atoms: Sequence[Atom]) -> Jaxpr:
     """The closed jaxpr of `function` on values of the atoms' types, whatever their width."""
     wide = any(getattr(aval_of(atom).dtype, "itemsize", 0) >= 8 for atom in atoms)
@@ -160,7 +167,7 @@ def restate(eqn: Eqn, function: Callable[..., Any]) -> Jaxpr:
     whole = jax.sharding.PartitionSpec()
     avals = (aval_of(atom) for atom in eqn.invars)
     types = tuple(aval.update(sharding=aval.sharding.update(spec=whole)) for aval in avals)
-    with eqn.ctx.manager, jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with eqn.ctx.manager:
         return _restated(function, types, tuple(eqn.params.items()))
 
 

@@ -40,11 +40,20 @@ def kernel_call(
     like: Eqn,
     attributes: Mapping[str, Any] | None = None,
 ) -> Eqn:
-    """Call the FFI target. `in_place` maps an input to the output that overwrites it."""
+    """Call the FFI target. `in_place` maps an input to the output that overwrites it.
+
+    `like` is the equation that the kernel stands for.
+    """
     params = {
         "target": target,
+        "stands_for": like.primitive.name,
         "in_place": tuple(in_place.items()),
         "attributes": tuple((attributes or {}).items()),
         "results": tuple(output.aval for output in outputs),
     }
     return new_eqn(kernel_call_p, inputs, outputs, params, like=like)
+
+
+def name_as_written(eqn: Eqn) -> str:
+    """Its primitive's name. For a kernel, that of the primitive that the user's code has."""
+    return eqn.params["stands_for"] if eqn.primitive is kernel_call_p else eqn.primitive.name

@@ -3,31 +3,57 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr
+from cliffless.compat.sources import in_scope, is_library
 from cliffless.costs.marking import marked, with_mark
 from cliffless.costs.marks import Mark, safe_name
 from cliffless.costs.model.control import holds, runs_of
 from cliffless.costs.model.reader import estimate_of, mark_of, read_tree
+from cliffless.costs.outline import body_of, scope_for
 from cliffless.costs.tally import TripCounts, Unknown, tally
+from cliffless.costs.tree import Body, Op, named_scope
 from cliffless.costs.work import Work
 from cliffless.ir.primitives import PALLAS_KERNELS, kernel_jaxprs
 
 
-def own_kernel_mark(name: str, replaced: Sequence[Eqn]) -> Mark:
-    """For a kernel that does the work of these equations."""
-    total = tally(read_tree(replaced, "cpu"))
+def with_own_cost(call: Eqn, name: str, replaced: Sequence[Eqn], around: Jaxpr | None) -> Eqn:
+    """The call of a kernel, marked with the work of the equations that it replaces."""
+    tree = read_tree(replaced, "cpu", around)
+    total = tally(tree)
     work = total.work.rounded()
     mark = Mark(f"cliffless_{name}", work.flops, work.transcendentals)
     match list(total.unknown.items()):
         case []:
-            return mark
+            return with_mark(call, mark)
         case [(Unknown(per_iteration=Work(flops, transcendentals)), count)]:
-            return replace(
-                mark, loops=count, loop_flops=flops, loop_transcendentals=transcendentals
+            mark = replace(
+                mark, loops=round(count), loop_flops=flops, loop_transcendentals=transcendentals
             )
-    return replace(mark, partial=1)
+        case _:
+            mark = replace(mark, partial=1)
+    outline = _outline(tree)
+    # It would not be faithful if a declared cost covered a loop, or a call had no rule.
+    outlined = tally(body_of(outline, "", "", Op("")))
+    is_faithful = math.isclose(outlined.work.flops, total.work.flops, abs_tol=1) and all(
+        unknown.kind == "loop" for unknown in total.unknown
+    )
+    return with_mark(in_scope(call, scope_for(outline)) if is_faithful else call, mark)
+
+
+def _outline(body: Body) -> list[Any]:
+    """In the form that `outline` describes."""
+    parts, rest = [], []
+    for op in body.ops:
+        if op.bodies and tally(Body([op])).unknown:
+            source = "" if is_library(line := str(op.source)) else line
+            parts.append([op.trips, named_scope(op.scope), source, *map(_outline, op.bodies)])
+        else:
+            rest.append(op)
+    work = tally(Body(rest)).work
+    return [work.flops, work.transcendentals, *parts]
 
 
 def has_pallas_call(jaxpr: Jaxpr) -> bool:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var
 from cliffless.compat.sources import in_scope
+from cliffless.costs.iterations import trips_of
 from cliffless.costs.marks import ATTRIBUTE, Mark
 from cliffless.costs.model import primitives
 from cliffless.costs.model.control import runs_of
+from cliffless.costs.model.trips import Loop
 from cliffless.ir.atoms import is_array, size_of
 from cliffless.ir.dataflow import live_eqns
 from cliffless.ir.primitives import PALLAS_KERNELS
@@ -68,7 +70,8 @@ def _candidates(
                 )
                 yield _Candidate(merit, (), position, runs)
             continue
-        times = (inner.trips or 0) if inner.is_loop else 1
+        trips = trips_of(Loop(eqn, None)) if eqn.primitive.name == "while" else inner.trips
+        times = int(trips or 0) if inner.is_loop else 1
         for jaxpr in inner.jaxprs[: None if inner.is_choice else 1]:
             within = _candidates(jaxpr.eqns, jaxpr.outvars, depth + 1, runs * times)
             if best := max(within, key=lambda one: one.merit, default=None):

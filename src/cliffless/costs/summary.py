@@ -27,9 +27,9 @@ class Program:
     peak_memory: int | None = None
     notes: tuple[str, ...] = ()
 
-    def tree(self, *, textbook: bool = False) -> Body:
+    def tree(self, *, textbook: bool = False, detailed: bool = False) -> Body:
         shards = 1 if self.is_partitioned else self.devices
-        return read_tree(self.module, textbook=textbook, shards=shards)
+        return read_tree(self.module, textbook=textbook, shards=shards, detailed=detailed)
 
 
 def summarise(
@@ -45,7 +45,7 @@ def summarise(
         raise ValueError(
             f"No loop with an unknown trip count answers to {trips.unused[0]!r}. Left: {loops}."
         )
-    alive, notes = _alive_at_peak(program.module), program.notes
+    alive, notes = _alive_at_peak(program), program.notes
     if program.peak_memory is None:
         notes += ("Peak memory is estimated from the order of the operations.",)
     peak = alive.total() if program.peak_memory is None else program.peak_memory
@@ -77,13 +77,19 @@ def _unknown(executed: Tally, model: Tally | None) -> tuple[Unknown, ...]:
         *executed.unknown.items(),
         *(e for e in removed if (e[0].kind, e[0].source) not in listed),
     ]
-    return tuple(replace(each, count=count) for each, count in entries)
+    return tuple(replace(each, count=round(count)) for each, count in entries)
 
 
-def _alive_at_peak(module: Module) -> Counter[Place]:
+def _alive_at_peak(program: Program) -> Counter[Place]:
+    """An estimate. If it exceeds the compiler's own total, all but the arguments shrink to fit."""
     alive: Counter[Place] = Counter()
-    for buffer in memory.alive_at_peak(module):
+    for buffer in memory.alive_at_peak(program.module):
         maker = buffer.maker
         scope = "" if maker.opcode == "parameter" else named_scope(maker.scope.rpartition("/")[0])
         alive[Place(operation_name(maker), scope, maker.source)] += buffer.nbytes
-    return alive
+    if program.peak_memory is None or alive.total() <= program.peak_memory:
+        return alive
+    fixed = {place: size for place, size in alive.items() if place.operation == "parameter"}
+    fixed = fixed if sum(fixed.values()) <= program.peak_memory else {}
+    room, wanted = (total - sum(fixed.values()) for total in (program.peak_memory, alive.total()))
+    return Counter({place: size * room // wanted for place, size in alive.items()} | fixed)

@@ -37,9 +37,9 @@ def _totals(cost: Mapping[str, Any]) -> list[str]:
     if cost["model_flops"] is not None:
         rows.insert(2, ["Model FLOPs", bound + quantity(cost["model_flops"])])
     lines = aligned(rows)
-    fewest, most = cost["flops_range"]
-    if fewest < most:
-        lines.append(f"FLOPs range from {quantity(fewest)} to {quantity(most)} with the branches.")
+    fewest, most = map(quantity, cost["flops_range"])
+    if fewest != most:
+        lines.append(f"FLOPs range from {fewest} to {most} with the branches.")
     lines.append(f"Arithmetic intensity is {cost['arithmetic_intensity']:.3g} FLOPs a byte.")
     if roofline := cost["roofline"]:
         time = duration(roofline["seconds"])

@@ -4,10 +4,11 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cliffless.costs.marks import Mark, covering_names
-from cliffless.costs.tree import Body, Op, distinct_ops, named_scope
+from cliffless.costs.outline import inside_of
+from cliffless.costs.tree import Body, Op, bodies_in, inside_out, named_scope
 from cliffless.costs.work import NOTHING, Work
 
 
@@ -22,7 +23,7 @@ class Unknown:
     """A part of the program whose cost the total lacks.
 
     Attributes:
-        kind: "loop" if its trip count depends on data, or "call" if no rule covers it.
+        kind: "loop" if its trip count is not known, or "call" if no rule covers it.
         name: The call's target, or the loop's name.
         per_iteration: For a loop. The total includes one iteration each time that it starts.
         count: How often it is called or started.
@@ -41,7 +42,7 @@ class Unknown:
         if self.per_iteration is None:
             return f"call {self.name}{where}{times}: its cost is not known"
         return (
-            f"loop {self.name}{where}{times}: its trip count depends on data, "
+            f"loop {self.name}{where}{times}: its trip count is not known in advance, "
             f"and one iteration is {self.per_iteration.flops:,} FLOPs"
         )
 
@@ -88,37 +89,61 @@ class TripCounts:
         )
 
 
-@dataclass
+@dataclass(eq=False)
 class Tally:
-    """With the costliest branch of each `cond`. `fewest_flops` has the cheapest."""
+    """With the costliest branch of each `cond`. `fewest_flops` has the cheapest.
+
+    Attributes:
+        places, details: Of a body's own operations. `tally` adds those of its `parts` at the end.
+        parts: The bodies that it runs, with how often.
+    """
 
     work: Work = NOTHING
     fewest_flops: float = 0
+    unknown: dict[Unknown, float] = field(default_factory=dict)
     places: dict[Place, Work] = field(default_factory=dict)
-    unknown: Counter[Unknown] = field(default_factory=Counter)
+    details: dict[str, float] = field(default_factory=dict)
+    parts: list[tuple["Tally", float]] = field(default_factory=list)
 
     def add(self, other: "Tally", times: float = 1) -> None:
-        if not times:
-            return
-        self.work += other.work * times
-        self.fewest_flops += other.fewest_flops * times
-        for place, work in other.places.items():
-            self.places[place] = self.places.get(place, NOTHING) + work * times
-        for unknown, count in other.unknown.items():
-            self.unknown[unknown] += round(count * times)
+        if times:
+            self.work += other.work * times
+            self.fewest_flops += other.fewest_flops * times
+            _accumulate(self.unknown, other.unknown, times)
+            self.parts.append((other, times))
+
+    def flattened(self) -> "Tally":
+        whole = Tally(self.work, self.fewest_flops, self.unknown)
+        runs: defaultdict[Tally, float] = defaultdict(int, {self: 1})
+        for each in reversed([*inside_out(self, lambda one: (part for part, _ in one.parts))]):
+            for place, work in each.places.items():
+                whole.places[place] = whole.places.get(place, NOTHING) + work * runs[each]
+            _accumulate(whole.details, each.details, runs[each])
+            for part, times in each.parts:
+                runs[part] += runs[each] * times
+        return whole
+
+
+def _accumulate(totals: dict[Any, float], more: Mapping[Any, float], times: float = 1) -> None:
+    for key, figure in more.items():
+        totals[key] = totals.get(key, 0) + figure * times
 
 
 def tally(
     root: Body, trip_counts: TripCounts | None = None, *, devices: int = 1, by_place: bool = False
 ) -> Tally:
     """`devices` share the marked operations' results. `by_place` fills in `Tally.places`."""
-    return _Counter(root, trip_counts or TripCounts(), devices, by_place).body(root)
+    bodies = bodies_in(root)
+    counter = _Counter(bodies, trip_counts or TripCounts(), devices, by_place)
+    return [*map(counter.body, bodies)][-1].flattened()
 
 
 class _Counter:
-    def __init__(self, root: Body, trip_counts: TripCounts, devices: int, by_place: bool) -> None:
+    def __init__(
+        self, bodies: list[Body], trip_counts: TripCounts, devices: int, by_place: bool
+    ) -> None:
         self._trip_counts, self._devices, self._by_place = trip_counts, devices, by_place
-        self._bearers = _bearers(root, devices)
+        self._bearers = _bearers(bodies, devices)
         self._marks = {mark.name: mark for mark in self._bearers}
         self._named_scope = functools.cache(named_scope)
         self._done: dict[Body, Tally] = {}
@@ -142,18 +167,19 @@ class _Counter:
     def _add_own(self, op: Op, cover: Mark | None, total: Tally) -> None:
         name, work, mark = op.name, op.work or NOTHING, op.mark
         if mark and self._bearers.get(mark) == name and (not cover or cover.name == mark.name):
-            name, work = mark.name, mark.replacing(work, mark.share(op.elements, self._devices))
-            is_unknown = bool(mark.partial)
-            if mark.loops:
-                each = Work(mark.loop_flops, mark.loop_transcendentals)
-                loop = Unknown("loop", "while", *self._where(op), each)
-                work += each * (mark.loops * (self._trips(loop, total, mark.loops) - 1))
+            share, is_unknown = mark.share(op.elements, self._devices), bool(mark.partial)
+            if (inside := inside_of(op, mark)) is not None:
+                total.add(self.body(inside), share)
+                share, is_unknown = 0, False
+            name, work = mark.name, mark.replacing(work, share)
         elif cover:
             work, is_unknown = cover.replacing(work, 0), False
         else:
             is_unknown = op.work is None
         if is_unknown:
-            total.unknown[Unknown("call", name, *self._where(op))] += 1
+            _accumulate(total.unknown, {Unknown("call", name, *self._where(op)): 1})
+        if op.details:
+            _accumulate(total.details, op.details)
         if work.computes or work.bytes_accessed:
             total.work += work
             total.fewest_flops += work.flops
@@ -167,37 +193,33 @@ class _Counter:
             trips = 1
         if trips is None:
             loop = Unknown("loop", op.name, *self._where(op), each.work.rounded())
-            trips = self._trips(loop, total)
+            if (trips := self._trip_counts.of(loop)) is None:  # it is listed, and counts once
+                _accumulate(total.unknown, {loop: 1})
+                trips = 1
         total.add(each, trips)
-
-    def _trips(self, loop: Unknown, total: Tally, starts: int = 1) -> int:
-        """The user's count. Without one, the loop is listed and counts once."""
-        if (trips := self._trip_counts.of(loop)) is not None:
-            return trips
-        total.unknown[loop] += starts
-        return 1
 
     def _either(self, branches: tuple[Body, ...]) -> Tally:
         each = [self.body(branch) for branch in branches]
         costliest = max(each, key=lambda one: (one.work.flops, one.work.bytes_accessed))
+        listed = dict.fromkeys(unknown for one in each for unknown in one.unknown)
         return replace(
             costliest,
             fewest_flops=min(one.fewest_flops for one in each),
-            unknown=functools.reduce(Counter.__or__, (one.unknown for one in each)),
+            unknown={key: max(one.unknown.get(key, 0) for one in each) for key in listed},
         )
 
     def _where(self, op: Op) -> tuple[str, str]:
         return self._named_scope(op.scope), str(op.source)
 
 
-def _bearers(root: Body, devices: int) -> dict[Mark, str]:
+def _bearers(bodies: list[Body], devices: int) -> dict[Mark, str]:
     """For each mark, the name of the operations that are charged with it.
 
     Batching and compiling can make several from the marked one, and copy the mark to them all.
     Only the last has the result's size, and the steps towards it are larger.
     """
     sizes: dict[Mark, Counter[tuple[bool, bool, str]]] = defaultdict(Counter)
-    for op in distinct_ops(root):
+    for op in (op for body in bodies for op in body.ops):
         if op.mark and op.mark.share(op.elements, devices):
             only_moves = op.work is not None and not op.work.computes
             sizes[op.mark][not op.is_call, only_moves, op.name] += op.elements

@@ -1,20 +1,23 @@
 """A program as the counters see it. A jaxpr and an HLO module are both read into this form."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from cliffless.costs.marks import Mark
 from cliffless.costs.work import NOTHING, Work
 
+Node = TypeVar("Node")
+
 RECOMPUTATION = "rematted_computation"  # JAX's scope for what `jax.checkpoint` computes again
+OUTLINE = "cliffless_outline"
 
 _JITS = re.compile(r"\b(p?jit|pmap|xla_pmap)\([^()]*\)")
 _TRANSFORMATIONS = re.compile(r"\b(jvp|transpose|vmap)\(|\)")
 _STRUCTURE = re.compile(
     rf"(^|/)(while/(body_pred|body|cond)|cond/branch_\d+_fun|closed_call|eval_jaxpr|checkpoint"
-    r"|shard_map"
+    rf"|shard_map|{OUTLINE}\[[^\]]*\]"
     rf"|{RECOMPUTATION})(?=/|$)"
 )
 
@@ -30,7 +33,8 @@ class Op:
         elements: The size of its first result.
         is_call: Whether code outside XLA does the work.
         bodies: One, which runs `trips` times, or several, of which one runs.
-        trips: None if they depend on data.
+        trips: On average. None if they depend on data.
+        details: Further figures of its own, by name, which are added up as its work is.
     """
 
     name: str
@@ -41,8 +45,9 @@ class Op:
     mark: Mark | None = None
     is_call: bool = False
     bodies: tuple["Body", ...] = ()
-    trips: int | None = 1
+    trips: float | None = 1
     is_loop: bool = False
+    details: Mapping[str, float] | None = None
 
 
 @dataclass(eq=False)
@@ -52,32 +57,23 @@ class Body:
     ops: list[Op] = field(default_factory=list)
 
 
-def distinct_ops(root: Body) -> Iterator[Op]:
-    pending, seen = [root], {root}
-    while pending:
-        for op in pending.pop().ops:
-            yield op
-            for body in op.bodies:
-                if body not in seen:
-                    seen.add(body)
-                    pending.append(body)
+def inside_out(root: Node, inner: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """Each node once, after those inside it. Calls may be nested deeper than Python's stack."""
+    path, seen = [(root, iter(inner(root)))], {root}
+    while path:
+        if (node := next((x for x in path[-1][1] if x not in seen), None)) is None:
+            yield path.pop()[0]
+        else:
+            seen.add(node)
+            path.append((node, iter(inner(node))))
+
+
+def bodies_in(root: Body) -> list[Body]:
+    """Itself last, and each after those that it runs."""
+    return [*inside_out(root, lambda body: (inner for op in body.ops for inner in op.bodies))]
 
 
 def named_scope(scope: str) -> str:
     """Only the names that `jax.named_scope` gave, as Flax and Equinox do for their modules."""
     plain = _STRUCTURE.sub("", _TRANSFORMATIONS.sub("", _JITS.sub("", scope)))
     return "/".join(filter(None, plain.split("/")))
-
-
-def counted_trips(start: int, step: int, comparison: str, limit: int) -> int | None:
-    """Of `for (i = start; i <comparison> limit; i += step)`. None if it would not end."""
-    if comparison in ("gt", "ge"):
-        start, step, limit, comparison = -start, -step, -limit, "l" + comparison[1]
-    if comparison == "ne" and step and (limit - start) % step == 0 and (limit - start) * step >= 0:
-        return (limit - start) // step
-    if comparison not in ("lt", "le"):
-        return None
-    distance = limit + (comparison == "le") - start
-    if distance <= 0:
-        return 0
-    return -(-distance // step) if step > 0 else None

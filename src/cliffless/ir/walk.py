@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr
@@ -33,22 +32,52 @@ class Pass:
 
 _LONG_BODY = 120  # equations, at any depth
 
-# Only these are entered: other primitives may restrict what their jaxprs hold.
+# The parameters that hold what a primitive runs. Their names may differ between JAX's versions.
+# Any other primitive may restrict what its jaxprs hold, so it is not entered.
 _BODIES = {
     **{name: (parameter,) for name, parameter in CALLS.items()},
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
     "cond": ("branches",),
     "shard_map": ("jaxpr",),
+    "custom_linear_solve": (),
     "custom_vmap_call": ("call",),
-    "run_scoped": ("jaxpr",),
+    "custom_partitioning": ("call",),
+    "linear_call": ("callee",),
+    "remat_opt": ("fwd_jaxpr",),
+    "composite": ("jaxpr", "call_jaxpr"),
+    **dict.fromkeys(["compute_on", "xla_metadata_call", "custom_fusion", "fusible"], ("jaxpr",)),
+    **dict.fromkeys(["run_scoped", "run_state"], ("jaxpr",)),
 }
+# The last operands of these are their bodies' arguments.
+_PASS_OPERANDS_ON = {*CALLS, "scan", "while", "cond", "shard_map", "custom_vmap_call"}
 
 
 def subjaxprs(eqn: Eqn) -> Iterator[Jaxpr]:
+    """The jaxprs that it runs, and that passes may rewrite."""
+    if eqn.primitive.name == "custom_linear_solve":
+        yield jaxprs.solver_of(eqn)[0]
     for parameter in _BODIES.get(eqn.primitive.name, ()):
-        value = eqn.params[parameter]
+        value = eqn.params.get(parameter, ())
         yield from value if isinstance(value, tuple) else (value,)
+
+
+def held_jaxprs(eqn: Eqn) -> Iterator[Jaxpr]:
+    """As `subjaxprs`, and for a primitive that passes do not enter, all in its parameters."""
+    if eqn.primitive.name in _BODIES:
+        yield from subjaxprs(eqn)
+        return
+    for value in eqn.params.values():
+        yield from filter(jaxprs.is_jaxpr, value if isinstance(value, tuple) else (value,))
+
+
+def is_entered(eqn: Eqn, context: Context) -> bool:
+    name = eqn.primitive.name
+    if name == "custom_partitioning":  # across devices, JAX runs the user's other function
+        return not context.partitioned
+    if name == "compute_on":  # on an accelerator's host, the accelerator's forms are wrong
+        return context.platform == "cpu" or eqn.params["compute_type"] == "device"
+    return name in _BODIES
 
 
 def apply_everywhere(
@@ -78,7 +107,7 @@ class _Walk:
         outer = [
             eqn
             for eqn in jaxpr.eqns
-            if eqn.primitive.name in _BODIES and self._pass.enters(eqn, context)
+            if is_entered(eqn, context) and self._pass.enters(eqn, context)
         ]
         splits = context.splits_in(jaxpr) if outer else None
         new = {eqn: self._visit_eqn(eqn, context, splits) for eqn in outer}
@@ -95,14 +124,9 @@ class _Walk:
         # Inside JAX's or a library's jitted function, only the call has a line of the user's.
         if inner := self.findings[first_finding:]:
             self.findings[first_finding:] = nearer_the_user(inner, source_of([eqn]))
-        if all(after is before for before, after in new.items()):
-            return eqn
-        bodies = {key: _swap(eqn.params[key], new) for key in _BODIES[eqn.primitive.name]}
-        return eqn.replace(params={**eqn.params, **bodies})
-
-
-def _swap(value: Any, new: dict[Jaxpr, Jaxpr]) -> Any:
-    return tuple(new[old] for old in value) if isinstance(value, tuple) else new[value]
+        for before, after in new.items():
+            eqn = eqn if after is before else jaxprs.with_jaxpr_swapped(eqn, before, after)
+        return eqn
 
 
 def _enter(eqn: Eqn, inner: Jaxpr, context: Context, splits: Splits | None) -> Context:
@@ -132,13 +156,13 @@ def _is_long(loop: Eqn) -> bool:
 
 
 def _inner_split_axes(eqn: Eqn, inner: Jaxpr, splits: Splits) -> tuple[Placement, ...]:
-    if eqn.primitive.name == "while" and inner is eqn.params["cond_jaxpr"]:
+    name, operands = eqn.primitive.name, eqn.invars[len(eqn.invars) - len(inner.invars) :]
+    if name == "custom_linear_solve":
+        operands = jaxprs.solver_of(eqn)[1]
+    elif name not in _PASS_OPERANDS_ON or inner is eqn.params.get("cond_jaxpr"):
         return tuple(map(unknown_split, inner.invars))
     axes = []
-    # A `cond` and a `while` have extra operands at the front. A scan strips a leading axis.
-    for outer, var in zip(
-        eqn.invars[len(eqn.invars) - len(inner.invars) :], inner.invars, strict=True
-    ):
+    for outer, var in zip(operands, inner.invars, strict=True):  # a scan strips a leading axis
         stripped = len(shape_of(outer)) - len(shape_of(var))
         axes.append(splits.placement(outer)[stripped:])
     return tuple(axes)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var, aval_of
+from cliffless.compat.kernel_call import name_as_written
 from cliffless.ir.atoms import identity_of, is_array, literal_value, shape_of, size_of
 from cliffless.ir.axes import MAPPED
 from cliffless.ir.findings import Declined
@@ -20,9 +21,9 @@ Element = tuple[Atom, Index]
 Evaluation = Generator[Element, Any, Any]
 
 
-def unsupported(primitive: str) -> str:
+def unsupported(eqn: Eqn) -> str:
     return (
-        f"kernels do not support `{primitive}`; "
+        f"kernels do not support `{name_as_written(eqn)}`; "
         "if it does not depend on the carry, apply it to the whole sequence outside the loop"
     )
 
@@ -117,7 +118,7 @@ class Elements:
             position = self._append(ir.Position(Value(ir.INT64), index[eqn.params["dimension"]]))
             return self._scalars.convert(position, aval_of(output).dtype)
         if name not in elementwise.SUPPORTED:
-            raise Declined(unsupported(name))
+            raise Declined(unsupported(eqn))
         operands = []
         for operand in eqn.invars:
             if len(shape_of(operand)) not in (0, len(index)):

@@ -19,7 +19,7 @@ from cliffless.ir.context import platform_among, program_context
 from cliffless.ir.findings import CliffWarning, Declined, Finding
 from cliffless.ir.primitives import PALLAS_KERNELS
 from cliffless.ir.sources import UNKNOWN_SOURCE, source_of
-from cliffless.ir.walk import Pass, apply_everywhere, subjaxprs
+from cliffless.ir.walk import Pass, apply_everywhere, held_jaxprs
 from cliffless.passes import PASS_NAMES, batched_slice, kernel, opt_out, reroll, select, small_ops
 from cliffless.passes.batched_slice.windows import COMBINERS
 from cliffless.passes.forms import FEWEST_STEPS
@@ -67,6 +67,7 @@ class Pipeline:
         self._observe(findings, started)
         return result
 
+    @jaxprs.standard_promotion()
     def before_differentiation(self, jaxpr: Jaxpr, platform: str) -> Jaxpr:
         if "reroll" in self.disabled or _has_symbolic_shapes(jaxpr) or opt_out.is_used_in(jaxpr):
             return jaxpr
@@ -95,6 +96,7 @@ class Pipeline:
             self.observer(list(dict.fromkeys(findings)), time.perf_counter() - started)
 
     @collection_paused()
+    @jaxprs.standard_promotion()
     def _run_passes(self, jaxpr: Jaxpr, lowering: Lowering) -> tuple[Jaxpr, list[Finding]]:
         names = [name for name in self.passes if name not in self.disabled]
         if _has_symbolic_shapes(jaxpr):
@@ -133,13 +135,13 @@ def may_hold_a_cliff(jaxpr: Jaxpr) -> bool:
 
 def _has_a_users_line(jaxpr: Jaxpr) -> bool:
     """As the body of an eager `scan` has, or of one of JAX's wrappers such as `pmap`."""
-    inner = (body for eqn in jaxpr.eqns for body in subjaxprs(eqn))
+    inner = (body for eqn in jaxpr.eqns for body in held_jaxprs(eqn))
     return source_of(jaxpr.eqns) != UNKNOWN_SOURCE or any(map(_has_a_users_line, inner))
 
 
 def _is_long_or_has_a_suspect(jaxpr: Jaxpr) -> bool:
     return len(jaxpr.eqns) >= FEWEST_STEPS or any(
-        eqn.primitive.name in _SUSPECTS or any(map(_is_long_or_has_a_suspect, subjaxprs(eqn)))
+        eqn.primitive.name in _SUSPECTS or any(map(_is_long_or_has_a_suspect, held_jaxprs(eqn)))
         for eqn in jaxpr.eqns
     )
 

@@ -148,3 +148,29 @@ def test_a_short_while_inside_a_loop_that_stays_with_xla():
     outcome = check(lambda x: lax.scan(step, x[0], x)[0], X[:, 0])
     assert not outcome.applied("kernel")
     assert "would slow the loop around it" in outcome.reasons("kernel")
+
+
+@pytest.mark.parametrize(
+    ("name", "select"),
+    [("top_k", lambda x: lax.top_k(x, 4)[0]), ("sort", lambda x: jnp.sort(x)[:4])],
+)
+def test_a_selection_in_the_body_is_named_as_it_was_written(name, select):
+    def shrink(x):
+        return lax.while_loop(lambda x: x[0] > 1, lambda x: x / (2 + select(x).sum() ** 2), x)
+
+    outcome = check(shrink, normal(50_000))
+    assert outcome.applied("select")
+    assert f"do not support `{name}`" in outcome.reasons("kernel")
+
+
+def test_an_inner_while_that_its_counter_ends_at_once():
+    def step(x, a):
+        def goes_on(state):
+            return (state[0] < 1) & (state[1][0] > 0)
+
+        x = lax.while_loop(goes_on, lambda s: (s[0] + 1, a @ s[1]), (1, x))[1]
+        return jnp.fft.fft(x).real / 8, None
+
+    outcome = check(lambda x, xs: lax.scan(step, x, xs)[0], normal(64), normal(9, 64, 64))
+    assert not outcome.applied("kernel")
+    assert "the loop is short" in outcome.reasons("kernel")

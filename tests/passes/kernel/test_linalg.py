@@ -105,3 +105,21 @@ def test_under_grad_and_vmap(form):
         return (jnp.linalg.solve(a, b) ** 2).sum() + jnp.linalg.cholesky(a @ a.T).sum()
 
     mapped(form, jax.vmap(jax.grad(loss, (0, 1)), (None, 0)), regular(2), normal(8, 3, 2))
+
+
+def test_a_large_matrix_that_meets_one_vector_is_not_copied():
+    def iterate(a, x):
+        return jax.lax.scan(lambda x, _: (jnp.tanh(a @ x), None), x, length=9)[0]
+
+    a = normal(200, 200) / 20
+    outcome = check(iterate, a, normal(200))
+    assert outcome.applied("kernel")
+    assert outcome.temporary_bytes < a.nbytes / 4
+
+
+def test_gmres_reads_its_basis_by_rows_in_an_inner_while():
+    def solve(a, b):
+        return jax.scipy.sparse.linalg.gmres(a, b, restart=16, maxiter=1)[0]
+
+    a = normal(40, 40) / 40 + jnp.eye(40)
+    assert check(solve, a, normal(40)).applied("kernel")

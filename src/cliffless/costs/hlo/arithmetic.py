@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from cliffless.costs import formulas
 from cliffless.costs.hlo.module import Computation, Convolution, Instruction
+from cliffless.costs.tree import inside_out
 from cliffless.costs.work import FLOP, NOTHING, TRANSCENDENTAL, Work
 
 _SIMPLE = (
@@ -52,7 +53,7 @@ def arithmetic(op: Instruction, *, textbook: bool) -> Work | None:
         shapes = op.convolution(op.operands[0].shape, op.operands[1].shape, op.shape)
         return convolution_work(shapes, op.scope, textbook=textbook)
     if op.opcode == "reduce-window" and textbook and _is_cumulative(op):
-        return _each(op.called[0]) * op.shape.size
+        return _applied(op.called[0], op.shape.size)
     rule = _RULES.get(op.opcode)
     return rule(op) if rule else None
 
@@ -67,17 +68,20 @@ def convolution_work(shapes: Convolution, scope: str, *, textbook: bool) -> Work
     return Work(formulas.convolution(*shapes[:3], taps))
 
 
-def _each(function: Computation) -> Work:
-    """One application of a scalar function, such as a reduction's."""
-    return sum(
-        (
-            _each(op.called[0])
-            if op.opcode in ("fusion", "call")
-            else ELEMENTWISE.get(op.opcode, NOTHING)
-            for op in function.instructions
-        ),
-        NOTHING,
-    )
+def _applied(function: Computation, times: int) -> Work | None:
+    """A scalar function, such as a reduction's. None if it has a loop or an unknown call."""
+    each: dict[Computation, Work] = {}
+    for body in inside_out(function, lambda c: (x for op in c.instructions for x in op.called)):
+        each[body] = NOTHING
+        for op in body.instructions:
+            if op.opcode in ("fusion", "call", "conditional"):
+                work = max((each[inner] for inner in op.called), key=lambda work: work.flops)
+            elif op.opcode in BOOKKEEPING or op.opcode in _MOVES or op.opcode in ELEMENTWISE:
+                work = ELEMENTWISE.get(op.opcode, NOTHING) * op.shape.size
+            else:
+                return None
+            each[body] += work
+    return each[function] * times
 
 
 def _is_cumulative(op: Instruction) -> bool:
@@ -86,9 +90,16 @@ def _is_cumulative(op: Instruction) -> bool:
     return len(moving) == 1 and moving[0] == (moving[0][2], [0, moving[0][2] - 1], moving[0][2])
 
 
-def _select_and_scatter(op: Instruction) -> Work:
-    select, scatter = map(_each, op.called)
-    return (select * (math.prod(op.window) - 1) + scatter) * op.operands[1].shape.size
+def _select_and_scatter(op: Instruction) -> Work | None:
+    windows = op.operands[1].shape.size
+    select = _applied(op.called[0], (math.prod(op.window) - 1) * windows)
+    scatter = _applied(op.called[1], windows)
+    return select and scatter and select + scatter
+
+
+def _normalisation(flops_per_element: int) -> Callable[[Instruction], Work]:
+    """As XLA expands it, with a reciprocal square root for each feature."""
+    return lambda op: Work(flops_per_element * op.shape.size, op.operands[1].shape.size)
 
 
 def _fft(op: Instruction) -> Work:
@@ -106,25 +117,28 @@ def _combines_devices(op: Instruction) -> Work:
     return FLOP * sum(operand.shape.size for operand in op.operands)
 
 
-_RULES: dict[str, Callable[[Instruction], Work]] = {
+_RULES: dict[str, Callable[[Instruction], Work | None]] = {
     "dot": _product,
     "scaled-dot": _product,
     "ragged-dot": lambda op: Work(
         formulas.ragged_product(op.operands[0].shape, op.contracted, op.ragged_axis, op.shape)
     ),
-    "reduce": lambda op: _each(op.called[0]) * max(0, op.operands[0].shape.size - op.shape.size),
-    "reduce-window": lambda op: _each(op.called[0]) * ((math.prod(op.window) - 1) * op.shape.size),
+    "reduce": lambda op: _applied(op.called[0], max(0, op.operands[0].shape.size - op.shape.size)),
+    "reduce-window": lambda op: _applied(op.called[0], (math.prod(op.window) - 1) * op.shape.size),
     "select-and-scatter": _select_and_scatter,
-    "scatter": lambda op: _each(op.called[0]) * op.operands[-1].shape.size,
-    "map": lambda op: _each(op.called[0]) * op.shape.size,
-    "scan": lambda op: _each(op.called[0]) * op.operands[0].shape.size,
+    "scatter": lambda op: _applied(op.called[0], op.operands[-1].shape.size),
+    "map": lambda op: _applied(op.called[0], op.shape.size),
+    "scan": lambda op: _applied(op.called[0], op.operands[0].shape.size),
+    "batch-norm-inference": _normalisation(4),
+    "batch-norm-training": _normalisation(7),
+    "batch-norm-grad": _normalisation(10),
     "sort": lambda op: Work(formulas.comparisons(op.shape.size, op.shape[op.dimensions[0]])),
     "topk": lambda op: Work(formulas.comparisons(op.operands[0].shape.size, op.shape[-1])),
     "fft": _fft,
     "cholesky": lambda op: Work(formulas.cholesky(op.shape)),
     "triangular-solve": lambda op: Work(formulas.triangular_solve(op.operands[0].shape, op.shape)),
     "rng-bit-generator": lambda op: TRANSCENDENTAL * op.results[-1].size,
-    "all-reduce": _combines_devices,
-    "all-reduce-start": _combines_devices,
-    "reduce-scatter": _combines_devices,
+    **dict.fromkeys(
+        ["all-reduce", "all-reduce-start", "reduce-scatter", "collective-reduce"], _combines_devices
+    ),
 }

@@ -4,14 +4,14 @@ This estimates what XLA's buffer assignment decides: it knows which results shar
 memory, but not alignment, padding or fragmentation.
 """
 
-import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cliffless.costs.hlo.arithmetic import BOOKKEEPING, ELEMENTWISE
 from cliffless.costs.hlo.module import Computation, Instruction, Module
 from cliffless.costs.hlo.traffic import updated_operands
+from cliffless.costs.tree import inside_out
 
 _PASS_ON = {"tuple", "bitcast", "opt-barrier", "add-dependency", "domain", "while"}
 _RUNS_A_BODY = {"while", "conditional", "call", "async-start"}
@@ -27,13 +27,22 @@ class Buffer:
     last: int
 
 
+@dataclass(eq=False)
+class _Peak:
+    """A body's own buffers when it needs the most, and the peak of the body that it then runs."""
+
+    buffers: list[Buffer]
+    inner: "_Peak | None"
+    nbytes: int
+
+
 def alive_at_peak(module: Module) -> list[Buffer]:
-    @functools.cache
-    def temporaries(body: Computation) -> list[Buffer]:
-        """A body's arguments and results are in its caller's memory."""
+    peaks: dict[Computation, _Peak] = {}
+    for body in [*inside_out(module.entry, _bodies_run_by)][:-1]:
+        # A body's arguments and results are in its caller's memory.
         buffers, results = _buffers(body)
         own = [b for b in buffers if b.maker.opcode != "parameter" and b not in results]
-        return _peak(body, own, temporaries)
+        peaks[body] = _peak(body, own, peaks)
 
     buffers, results = _buffers(module.entry)
     outputs, end = list(results), len(module.entry.instructions)
@@ -42,30 +51,29 @@ def alive_at_peak(module: Module) -> list[Buffer]:
         if buffer.maker.opcode == "parameter" or buffer in results:
             buffer.first, buffer.last = 0, end
     own = [b for b in buffers if b not in donated or b.maker.opcode == "parameter"]
-    return _peak(module.entry, own, temporaries)
+    chain = inside_out(_peak(module.entry, own, peaks), lambda peak: filter(None, [peak.inner]))
+    return [buffer for peak in reversed([*chain]) for buffer in peak.buffers]
 
 
-def _peak(
-    body: Computation, buffers: list[Buffer], inside: Callable[[Computation], list[Buffer]]
-) -> list[Buffer]:
+def _bodies_run_by(body: Computation) -> list[Computation]:
+    return [inner for op in body.instructions if op.opcode in _RUNS_A_BODY for inner in op.called]
+
+
+def _peak(body: Computation, buffers: list[Buffer], peaks: Mapping[Computation, _Peak]) -> _Peak:
     changes = [0] * (len(body.instructions) + 2)
     for buffer in buffers:
         changes[buffer.first] += buffer.nbytes
         changes[buffer.last + 1] -= buffer.nbytes
     inner = {
-        step: max(map(inside, op.called), key=total_bytes)
+        step: max((peaks[called] for called in op.called), key=lambda peak: peak.nbytes)
         for step, op in enumerate(body.instructions)
         if op.opcode in _RUNS_A_BODY
     }
     levels = list(itertools.accumulate(changes))
-    for step, alive in inner.items():
-        levels[step] += total_bytes(alive)
-    peak = levels.index(max(levels))
-    return [*(b for b in buffers if b.first <= peak <= b.last), *inner.get(peak, ())]
-
-
-def total_bytes(buffers: list[Buffer]) -> int:
-    return sum(buffer.nbytes for buffer in buffers)
+    for step, peak in inner.items():
+        levels[step] += peak.nbytes
+    step = levels.index(max(levels))
+    return _Peak([b for b in buffers if b.first <= step <= b.last], inner.get(step), levels[step])
 
 
 def _buffers(body: Computation) -> tuple[list[Buffer], dict[Buffer, None]]:

@@ -5,15 +5,20 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cliffless.compat.modules import dtype_of
 from cliffless.compat.sources import is_library
 from cliffless.costs.formulas import Sweep
 from cliffless.costs.hlo.wire import Message, columns, unpacked
 from cliffless.costs.marks import ATTRIBUTE
+from cliffless.costs.scalars import LONGEST_TABLE
 from cliffless.costs.work import Shape
 
 _TUPLE = 13  # as an element type
-_INTEGER_LITERALS = (4, 5, 6, 7)  # s32, s64, u32 and u64
+_VARINT_LITERALS = {"bool": 2, "int32": 4, "int64": 5, "uint32": 6, "uint64": 7}
+_RAW_LITERALS = {"uint8": 3, "float32": 8, "float64": 9, "int8": 15, "uint16": 16, "int16": 17}
+_LONGEST_PRINTED_CONSTANT = 10
 
 
 class Convolution(NamedTuple):
@@ -114,11 +119,19 @@ class Instruction:
     def backend_config(self) -> str:
         return self._fields.text(43)
 
-    @property
-    def integer_value(self) -> int | None:
-        """Of a scalar constant."""
-        literal = self._fields.message(8) if self.shape.size == 1 else Message()
-        return next((literal.integers(f)[0] for f in _INTEGER_LITERALS if literal.data(f)), None)
+    @functools.cached_property
+    def literal(self) -> np.ndarray | None:
+        """A constant's entries, if they are known, few and of a common type."""
+        if self.shape.size > LONGEST_TABLE:
+            return None
+        literal, dtype = self._fields.message(8), self.shape.dtype
+        if dtype.name in _VARINT_LITERALS:
+            entries = np.array(literal.integers(_VARINT_LITERALS[dtype.name])).astype(dtype)
+        elif dtype.name in _RAW_LITERALS:
+            entries = np.frombuffer(literal.data(_RAW_LITERALS[dtype.name]), dtype)
+        else:
+            return None
+        return entries if entries.size == self.shape.size else None
 
     def frontend_attribute(self, key: str) -> str | None:
         if key.encode() not in self._serialised:
@@ -146,6 +159,7 @@ class Computation:
     name: str
     instructions: list[Instruction]
     root: Instruction
+    holds_a_loop: bool = False  # at any depth
 
 
 @dataclass
@@ -163,9 +177,15 @@ class Module:
     has_split_values: bool
 
 
-def read_module(serialised: bytes, *, is_scheduled: bool = False) -> Module:
+def read_module(
+    serialised: bytes, *, is_scheduled: bool = False, is_abridged: bool = False, file: str = "-"
+) -> Module:
+    """`file` is the module's own, for operations that have no location but their place in it.
+
+    The text of a module that `is_abridged` left out long constants, and the parser made them up.
+    """
     module = Message(serialised)
-    origins = _Origins(module.message(17))
+    origins = _Origins(module.message(17), file)
     computations: dict[int, Computation] = {}
     bodies = module.messages(3)  # each comes after those that it calls
     schedule = {s.integer(1): s.message(2).integers(1) for s in module.message(7).messages(1)}
@@ -173,6 +193,7 @@ def read_module(serialised: bytes, *, is_scheduled: bool = False) -> Module:
     rows = zip(every, *columns(every, (35, 9), (2, 3, 7, 36, 38)), strict=True)
     for body in bodies:
         made: dict[int, Instruction] = {}
+        holds_a_loop = False
         own = itertools.islice(rows, len(body.repeated(2)))
         for whole, number, parameter, opcode, shape, metadata, operands, called in own:
             new = made[number] = Instruction(whole, opcode.decode(), shape, parameter)
@@ -180,11 +201,17 @@ def read_module(serialised: bytes, *, is_scheduled: bool = False) -> Module:
                 new.operands += map(made.__getitem__, unpacked(operands))
             if called:
                 new.called += map(computations.__getitem__, unpacked(called))
+                holds_a_loop |= any(inner.holds_a_loop for inner in new.called)
             new.scope, new.source = origins.of(metadata)
+            if is_abridged and opcode == b"constant" and new.shape.size > _LONGEST_PRINTED_CONSTANT:
+                new.literal = None
+            holds_a_loop |= opcode == b"while"
         # A schedule leaves out only fusions and scalar functions, whose order does not matter.
         order = [*map(made.__getitem__, schedule.get(body.integer(5), made))]
         order = order if schedule else _as_written(made)
-        computations[body.integer(5)] = Computation(body.text(1), order, made[body.integer(6)])
+        computations[body.integer(5)] = Computation(
+            body.text(1), order, made[body.integer(6)], holds_a_loop
+        )
     for each in reversed(computations.values()):
         _return_marks(each)
     entry = computations[module.integer(6)]
@@ -220,7 +247,8 @@ def _return_marks(computation: Computation) -> None:
 class _Origins:
     """The scope and source line in an instruction's metadata."""
 
-    def __init__(self, index: Message) -> None:
+    def __init__(self, index: Message, own_file: str) -> None:
+        self._own_file = own_file
         files = [name.decode(errors="replace") for name in index.repeated(1)]
         lines = [(files[at.integer(1) - 1], at.integer(3)) for at in index.messages(3)]
         # A frame stands for the innermost one, from it outward, that is not in a library.
@@ -236,6 +264,7 @@ class _Origins:
         file, line = metadata.text(3), metadata.integer(4)
         if 0 < metadata.integer(15) < len(self._frames):
             file, line = self._frames[metadata.integer(15)]
+        file = self._own_file if file == "-" else file  # MLIR's name for text that it is handed
         # The name ends with the primitive's. A merged instruction lists several names.
         return metadata.text(2).partition(";")[0], f"{file}:{line}" if file else ""
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,8 @@ from cliffless.costs.call import Call
 from cliffless.costs.hlo import trips
 from cliffless.costs.hlo.arithmetic import BOOKKEEPING, arithmetic
 from cliffless.costs.hlo.module import Computation, Instruction, Module
-from cliffless.costs.hlo.traffic import bytes_accessed
+from cliffless.costs.hlo.traffic import by_operand, bytes_accessed
+from cliffless.costs.iterations import trips_of
 from cliffless.costs.marks import Mark
 from cliffless.costs.tree import RECOMPUTATION, Body, Op
 from cliffless.costs.work import Work
@@ -21,12 +22,14 @@ _RUN_BODIES = {"while", "conditional", "call", "async-start"}
 _MANUAL_BODY = "xla.sdy.manual_computation_body"  # a `shard_map`, before partitioning
 
 
-def read_tree(module: Module, *, textbook: bool = False, shards: int = 1) -> Body:
-    """`textbook` selects the conventions of `model_flops`.
+def read_tree(
+    module: Module, *, textbook: bool = False, shards: int = 1, detailed: bool = False
+) -> Body:
+    """`textbook` selects the conventions of `model_flops`, and `detailed` adds bytes by operand.
 
     `shards` is the number of devices that a module is still to be partitioned over.
     """
-    return _Reader(module, textbook, shards).body(module.entry, None, _OUTSIDE)
+    return _Reader(module, textbook, shards, detailed).whole(module.entry)
 
 
 def operation_name(op: Instruction) -> str:
@@ -40,20 +43,31 @@ _OUTSIDE = Op("")
 
 
 class _Reader:
-    def __init__(self, module: Module | None, textbook: bool, shards: int) -> None:
-        self._textbook, self._shards = textbook, shards
+    def __init__(
+        self, module: Module | None, textbook: bool, shards: int, detailed: bool = False
+    ) -> None:
+        self._textbook, self._shards, self._detailed = textbook, shards, detailed
         # Until the compiler inlines a function, the scopes in it are relative to its caller's.
         self._relative_scopes = module is not None and not module.is_scheduled
-        self._done: dict[tuple[object, ...], Body] = {}
+        self._functions: dict[tuple[object, ...], Body] = {}
+        self._unread: list[tuple[Body, Sequence[Computation], trips.Frame | None, Op]] = []
 
-    def body(self, computation: Computation, frame: trips.Frame | None, caller: Op) -> Body:
-        ops: list[Op] = []
-        for instruction in computation.instructions:
-            if instruction.opcode not in BOOKKEEPING:
-                ops += self._ops(instruction, frame, caller)
-        if self._textbook:
-            ops = [op for op in ops if RECOMPUTATION not in op.scope]
-        return Body(ops)
+    def whole(self, entry: Computation) -> Body:
+        """Without recursion, since calls may be nested deeper than Python's stack."""
+        root = self._body([entry], None, _OUTSIDE)
+        while self._unread:
+            body, computations, frame, caller = self._unread.pop()
+            for instruction in (each for part in computations for each in part.instructions):
+                if instruction.opcode not in BOOKKEEPING:
+                    body.ops += self._ops(instruction, frame, caller)
+            if self._textbook:
+                body.ops = [op for op in body.ops if RECOMPUTATION not in op.scope]
+        return root
+
+    def _body(self, parts: Sequence[Computation], frame: trips.Frame | None, caller: Op) -> Body:
+        """It is filled in later."""
+        self._unread.append((body := Body(), parts, frame, caller))
+        return body
 
     def fused(self, fusion: Instruction, caller: Op) -> list[Op]:
         ops, outer = [], self._bare(fusion, caller)
@@ -65,13 +79,19 @@ class _Reader:
         return ops
 
     def _ops(self, instruction: Instruction, frame: trips.Frame | None, caller: Op) -> list[Op]:
+        if instruction.opcode in _RUN_BODIES or _is_offloaded(instruction):
+            return [self._control_flow(instruction, frame, caller)]
+        ops = self._work(instruction, caller)
+        if self._detailed and instruction.target not in library.FREE:
+            ops[-1].details = by_operand(instruction)
+        return ops
+
+    def _work(self, instruction: Instruction, caller: Op) -> list[Op]:
         if instruction.opcode == "fusion":
             ops = self.fused(instruction, caller)
             heaviest = _heaviest(ops, instruction)
             moved = Work(bytes_accessed=bytes_accessed(instruction))
             return [*ops, Op(heaviest.name, moved, heaviest.scope, heaviest.source)]
-        if instruction.opcode in _RUN_BODIES or _is_offloaded(instruction):
-            return self._control_flow(instruction, frame, caller)
         op = self._leaf(instruction, caller)
         if op.work is None and op.mark and op.mark.bytes_accessed is not None:
             return [op]
@@ -82,27 +102,30 @@ class _Reader:
             op.work += Work(bytes_accessed=bytes_accessed(instruction))
         return [op]
 
-    def _control_flow(self, at: Instruction, frame: trips.Frame | None, caller: Op) -> list[Op]:
-        op, inner = self._bare(at, caller), trips.Frame(at, frame)
+    def _control_flow(self, at: Instruction, frame: trips.Frame | None, caller: Op) -> Op:
+        op = self._bare(at, caller)
         op.mark = None  # it is also on the operation inside that it was meant for
         around = replace(op, scope=caller.scope) if self._relative_scopes else op
         if at.opcode == "while":
-            step, test = (self.body(each, inner, around) for each in at.called)
-            op.name, op.is_loop, op.trips = at.name, True, trips.trips_of(at, frame)
-            op.bodies = (Body(step.ops + test.ops),)
+            loop = trips.While(at, frame)
+            op.name, op.is_loop, op.trips = at.name, True, trips_of(loop)
+            op.bodies = (self._body(at.called, loop, around),)
         elif at.opcode == "conditional":
-            op.bodies = tuple(self.body(branch, inner, around) for branch in at.called)
+            op.bodies = tuple(
+                self._body([branch], trips.Frame([argument], frame), around)
+                for branch, argument in zip(at.called, at.operands[1:], strict=True)
+            )
         else:
-            function = at.called[0]
+            function, inner = at.called[0], trips.Frame(at.operands, frame)
             if self._relative_scopes:
                 op.scope = "/".join(filter(None, (caller.scope, at.scope)))
-            constants = (trips.constant(x, 0, frame) for x in at.operands if x.shape == ())
-            key = (function, op.scope, op.source, *constants)
-            if key not in self._done:
-                self._done[key] = self.body(function, inner, op)
-            op.bodies = (self._done[key],)
+            bounds = function.holds_a_loop and trips.what_loops_see(inner)
+            key = function, op.scope, op.source, bounds
+            if key not in self._functions:
+                self._functions[key] = self._body([function], inner, op)
+            op.bodies = (self._functions[key],)
             op.trips = self._shards if function.name.startswith(_MANUAL_BODY) else 1
-        return [op]
+        return op
 
     def _leaf(self, instruction: Instruction, caller: Op) -> Op:
         op = self._bare(instruction, caller)

@@ -11,11 +11,16 @@ _RENAMES = {"bitcast", "reshape"}
 
 
 def bytes_accessed(op: Instruction) -> int:
-    if op.opcode in BOOKKEEPING:
-        return 0
-    if op.opcode == "fusion":
-        return sum(_fusion_reads(op.called[0]).values()) + _written(op)
-    return sum(_read(op, position) for position in range(len(op.operands))) + _written(op)
+    return 0 if op.opcode in BOOKKEEPING else sum(_reads(op).values()) + _written(op)
+
+
+def by_operand(op: Instruction) -> dict[str, float]:
+    """The same bytes, and the share of each operand that is read, under XLA's names for them."""
+    figures: dict[str, float] = {"bytes accessedout{}": _written(op)}
+    for position, count in _reads(op).items():
+        figures[f"bytes accessed{position}{{}}"] = count
+        figures[f"utilization{position}{{}}"] = count / max(op.operands[position].nbytes, 1)
+    return figures
 
 
 def updated_operands(op: Instruction) -> dict[int, int]:
@@ -30,6 +35,13 @@ def updated_operands(op: Instruction) -> dict[int, int]:
         if output.opcode in _UPDATES
     )
     return {at: target.parameter_number for at, target in targets if target.opcode == "parameter"}
+
+
+def _reads(op: Instruction) -> dict[int, int]:
+    """By operand."""
+    if op.opcode == "fusion":
+        return _fusion_reads(op.called[0])
+    return {position: _read(op, position) for position in range(len(op.operands))}
 
 
 def _read(op: Instruction, position: int) -> int:

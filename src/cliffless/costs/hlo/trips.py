@@ -1,112 +1,120 @@
-"""How often a while loop runs. Only the CPU and GPU compilers write it down."""
+"""An HLO module's while loops, for `iterations`. Only the CPU and GPU compilers note a count."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Hashable
 from typing import NamedTuple
 
+from cliffless.costs import scalars
 from cliffless.costs.hlo.module import Instruction
-from cliffless.costs.tree import counted_trips
+from cliffless.costs.iterations import Loop
+from cliffless.costs.scalars import Budget, Carry, NotFixed, Scalar
 
 _KNOWN = re.compile(r'"known_trip_count":\s*\{\s*(?:"n":\s*"?(\d+))?')
 _UNCHANGED = {"copy", "copy-start", "copy-done", "bitcast", "reshape", "opt-barrier"}
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "ne": "ne"}
+_JAX_NAMES = {
+    **{"subtract": "sub", "multiply": "mul", "divide": "div", "remainder": "rem", "negate": "neg"},
+    **{"maximum": "max", "minimum": "min", "power": "pow", "select": "select_n", "reverse": "rev"},
+    **{"convert": "convert_element_type", "broadcast": "broadcast_in_dim"},
+}
+_ANY_INDEX = Carry(None, 0)
 
 
-@dataclass(frozen=True)
 class Frame:
-    """The instruction that called a computation, and the frame that it is in."""
+    """One run of a computation. Its parameters are the `arguments`, which lie in `outer`."""
 
-    caller: Instruction
-    outer: "Frame | None"
+    def __init__(self, arguments: list[Instruction], outer: "Frame | None") -> None:
+        self.arguments, self.caller = arguments, outer
+        self.innermost_loop: Loop | None = outer.innermost_loop if outer else None
 
 
-class _Origin(NamedTuple):
-    """A value is result number `position` of an instruction, plus an offset."""
+class While(Frame, Loop):
+    def __init__(self, loop: Instruction, outer: Frame | None) -> None:
+        super().__init__(loop.operands, outer)
+        self.outer, self.innermost_loop = self.innermost_loop, self
+        known = _KNOWN.search(loop.backend_config)
+        self.length = int(known[1] or 0) if known else None
+        self.body, self._condition = loop.called
+
+    def test(self) -> Scalar:
+        return _read(_Value(self._condition.root, 0, self), None, Budget())
+
+    def initial(self, position: int) -> Scalar:
+        return _read(_Value(self.arguments[0], position, self.caller), None, Budget())
+
+    def following(self, position: int) -> Scalar:
+        return _read(_Value(self.body.root, position, self), None, Budget())
+
+
+def what_loops_see(frame: Frame) -> Hashable:
+    """It is equal for two calls of a function if the loops inside run equally often."""
+
+    def fixed(argument: Instruction, position: int) -> Scalar | None:
+        try:
+            return _read(_Value(argument, position, frame.caller), _ANY_INDEX, Budget())
+        except NotFixed:
+            return None
+
+    known = tuple(fixed(x, i) for x in frame.arguments for i in range(len(x.results)))
+    carries = (c for scalar in known if scalar is not None for c in scalars.carries_in(scalar))
+    return known, any(carry is not _ANY_INDEX for carry in carries) and frame.innermost_loop
+
+
+class _Value(NamedTuple):
+    """Result number `position` of an instruction."""
 
     instruction: Instruction
     position: int
     frame: Frame | None
-    offset: int
 
 
-def trips_of(loop: Instruction, outer: Frame | None) -> int | None:
-    if known := _KNOWN.search(loop.backend_config):
-        return int(known[1] or 0)
-    body, condition = loop.called
-    frame = Frame(loop, outer)
-    test = _follow(condition.root, 0, frame)
-    if test.instruction.opcode != "compare":
-        return None
-    left, right = test.instruction.operands
-    comparison = test.instruction.comparison
-    for counter, bound, how in (
-        (left, right, comparison),
-        (right, left, _MIRRORED.get(comparison)),
-    ):
-        tested, limit = _follow(counter, 0, test.frame), constant(bound, 0, test.frame)
-        if not _is_carry(tested, frame) or limit is None or how is None:
-            continue
-        following = _follow(body.root, tested.position, frame)
-        start = constant(loop.operands[0], tested.position, outer)
-        if (
-            _is_carry(following, frame)
-            and following.position == tested.position
-            and start is not None
-        ):
-            return counted_trips(start + tested.offset, following.offset, how, limit)
-    return None
+def _read(value: _Value, index: Scalar | None, budget: Budget) -> Scalar:
+    budget.spend()
+    shape = value.instruction.results[value.position]
+    index = scalars.index_into(shape, shape.dtype, index)
+    at, position, frame = _follow(value)
+    if at.opcode == "parameter" and isinstance(frame, While):
+        if _passes_on(frame, position):
+            return _read(_Value(frame.arguments[0], position, frame.caller), index, budget)
+        if index is not None:
+            raise NotFixed
+        return Carry(frame, position)
+    if at.opcode == "constant" and (array := at.literal) is not None:
+        return scalars.constant(array, index)
+    name = at.comparison if at.opcode == "compare" else at.opcode
+    name = _JAX_NAMES.get(name, name.replace("-", "_"))
+    operands = [at.operands[i] for i in (0, 2, 1)] if name == "select_n" else at.operands
+    if name == "iota" and at.shape[at.dimensions[0]] == 1:
+        index = None
+    return scalars.result_of(
+        name,
+        [operand.shape for operand in operands],
+        shape.dtype,
+        index,
+        lambda number, entry: _read(_Value(operands[number], 0, frame), entry, budget),
+    )
 
 
-def constant(instruction: Instruction, position: int, frame: Frame | None) -> int | None:
-    """The value of a scalar integer, if the module fixes it."""
-    found = _follow(instruction, position, frame)
-    if found.instruction.opcode == "constant":
-        value = found.instruction.integer_value
-    elif found.frame and _is_carry(found, found.frame) and _is_invariant(found, found.frame):
-        value = constant(found.frame.caller.operands[0], found.position, found.frame.outer)
-    else:
-        value = None
-    return None if value is None else value + found.offset
+def _passes_on(loop: While, position: int) -> bool:
+    at, *place = _follow(_Value(loop.body.root, position, loop))
+    return at.opcode == "parameter" and place == [position, loop]
 
 
-def _is_carry(origin: _Origin, frame: Frame) -> bool:
-    is_parameter = origin.instruction.opcode == "parameter"
-    return is_parameter and origin.frame == frame and frame.caller.opcode == "while"
-
-
-def _is_invariant(carry: _Origin, frame: Frame) -> bool:
-    following = _follow(frame.caller.called[0].root, carry.position, frame, adds=False)
-    return _is_carry(following, frame) and following.position == carry.position
-
-
-def _follow(at: Instruction, position: int, frame: Frame | None, *, adds: bool = True) -> _Origin:
-    """Back through tuples, copies, calls and sums with a constant."""
-    offset = 0
+def _follow(value: _Value) -> _Value:
+    """Back through tuples, copies and calls, to what computes it or to a loop's carry."""
+    at, position, frame = value
     while True:
-        opcode = at.opcode
-        if opcode == "get-tuple-element":
+        if at.opcode == "get-tuple-element":
             at, position = at.operands[0], at.picked.start + position
-        elif opcode == "tuple":
+        elif at.opcode == "tuple":
             for at in at.operands:  # noqa: B020
                 if position < len(at.results):
                     break
                 position -= len(at.results)
-        elif opcode in _UNCHANGED:
+        elif at.opcode in _UNCHANGED:
             at = at.operands[0]
-        elif opcode in ("fusion", "call"):
-            at, frame = at.called[0].root, Frame(at, frame)
-        elif opcode == "parameter" and frame and frame.caller.opcode in ("fusion", "call"):
-            at, frame = frame.caller.operands[at.parameter_number], frame.outer
-        elif adds and opcode in ("add", "subtract") and (step := _split_sum(at, frame)):
-            at, offset = step[0], offset + step[1]
+        elif at.opcode in ("fusion", "call"):
+            at, frame = at.called[0].root, Frame(at.operands, frame)
+        elif at.opcode == "parameter" and frame and not isinstance(frame, While):
+            at, frame = frame.arguments[at.parameter_number], frame.caller
         else:
-            return _Origin(at, position, frame, offset)
-
-
-def _split_sum(total: Instruction, frame: Frame | None) -> tuple[Instruction, int] | None:
-    left, right = total.operands
-    if (value := constant(right, 0, frame)) is not None:
-        return left, value if total.opcode == "add" else -value
-    if total.opcode == "add" and (value := constant(left, 0, frame)) is not None:
-        return right, value
-    return None
+            return _Value(at, position, frame)

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, is_jaxpr
-from cliffless.costs.tree import counted_trips
-from cliffless.ir.atoms import literal_value, shape_of
+from cliffless.compat.jaxprs import Eqn, Jaxpr, is_jaxpr
 from cliffless.ir.primitives import PALLAS_KERNELS, kernel_jaxprs
 
 # These hold a jaxpr that combines two scalars.
 _REDUCTIONS = {"reduce", "reduce_window"}
 _CALL_PARAMETERS = ("jaxpr", "call_jaxpr", "call", "callee", "fwd_jaxpr")
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "ne": "ne"}
 
 
 class Runs(NamedTuple):
-    """`jaxprs` run one after another `trips` times, or one of them does if `is_choice`."""
+    """`jaxprs` run one after another `trips` times, or one of them does if `is_choice`.
+
+    For a while loop, `trips` is None: `trips.Loop` may find it.
+    """
 
     jaxprs: tuple[Jaxpr, ...]
     trips: int | None = 1
@@ -31,7 +31,7 @@ def runs_of(eqn: Eqn, platform: str | None = None) -> Runs | None:
     if name == "scan":
         return Runs((params["jaxpr"],), _static(params["length"]), is_loop=True)
     if name == "while":
-        return Runs((params["body_jaxpr"], params["cond_jaxpr"]), _while_trips(eqn), is_loop=True)
+        return Runs((params["body_jaxpr"], params["cond_jaxpr"]), None, is_loop=True)
     if name == "cond":
         branches = _branches_for(platform, params["branches"], params.get("branches_platforms"))
         return Runs(branches, is_choice=len(branches) > 1)
@@ -81,51 +81,3 @@ def _branches_for(platform: str | None, branches: Any, platforms: Any) -> tuple[
         return tuple(branches)
     pairs = zip(branches, platforms, strict=True)
     return tuple(branch for branch, names in pairs if names is None or platform in names)[:1]
-
-
-def _while_trips(eqn: Eqn) -> int | None:
-    """Of a loop that steps a counter from one literal to another."""
-    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    test_constants, body_constants = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-    starts, carries = eqn.invars[test_constants + body_constants :], body.invars[body_constants:]
-    invariants = [*eqn.invars[:test_constants]] + [
-        start if before is after else None
-        for start, before, after in zip(starts, carries, body.outvars, strict=True)
-    ]
-    given = dict(zip(test.invars, invariants, strict=True))
-    comparison = _producer(test, test.outvars[0])
-    if comparison is None or comparison.primitive.name not in _MIRRORED:
-        return None
-    (left, right), how = comparison.invars, comparison.primitive.name
-    for counter, bound, name in ((left, right, how), (right, left, _MIRRORED[how])):
-        position = next(
-            (i for i, v in enumerate(test.invars[test_constants:]) if v is counter), None
-        )
-        if position is None:
-            continue
-        start = _integer(starts[position])
-        limit = _integer(bound if isinstance(bound, Literal) else given.get(bound))
-        step = _step(_producer(body, body.outvars[position]), carries[position])
-        if start is not None and limit is not None and step is not None:
-            return counted_trips(start, step, name, limit)
-    return None
-
-
-def _step(update: Eqn | None, counter: Atom) -> int | None:
-    if update is None or update.primitive.name not in ("add", "sub"):
-        return None
-    (left, right), is_sum = update.invars, update.primitive.name == "add"
-    if left is counter and (size := _integer(right)) is not None:
-        return size if is_sum else -size
-    return _integer(left) if is_sum and right is counter else None
-
-
-def _producer(jaxpr: Jaxpr, atom: Atom) -> Eqn | None:
-    return next((eqn for eqn in jaxpr.eqns if any(var is atom for var in eqn.outvars)), None)
-
-
-def _integer(atom: Atom | None) -> int | None:
-    if not isinstance(atom, Literal) or shape_of(atom):
-        return None
-    value = literal_value(atom)
-    return int(value) if value.dtype.kind in "iu" else None

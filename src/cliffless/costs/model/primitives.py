@@ -7,7 +7,7 @@ from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, aval_of
 from cliffless.costs import formulas
 from cliffless.costs.work import FLOP, NOTHING, TRANSCENDENTAL, Work
 from cliffless.ir.atoms import shape_of, size_of
-from cliffless.ir.primitives import ARITHMETIC, IDENTITIES, MATHS, VIEWS
+from cliffless.ir.primitives import ARITHMETIC, IDENTITIES, MATHS, VIEWS, called_jaxpr
 
 _SPECIAL = (
     {"igamma", "igammac", "igamma_grad_a", "polygamma", "zeta", "regularized_incomplete_beta"}
@@ -51,7 +51,7 @@ def arithmetic(eqn: Eqn, *, is_gradient: bool) -> Work | None:
     name = eqn.primitive.name
     if name in _RULES:
         work = _RULES[name](eqn)
-        return work if isinstance(work, Work) else Work(work)
+        return work if work is None or isinstance(work, Work) else Work(work)
     if name in _PER_ELEMENT:
         return _PER_ELEMENT[name] * sum(map(size_of, eqn.outvars))
     if name == "conv_general_dilated":
@@ -71,9 +71,16 @@ def _out(eqn: Eqn) -> tuple[int, ...]:
     return shape_of(eqn.outvars[0])
 
 
-def _each(function: Jaxpr) -> Work:
-    """One application of a scalar function, such as a reduction's."""
-    return sum((arithmetic(eqn, is_gradient=False) or NOTHING for eqn in function.eqns), NOTHING)
+def _applied(function: Jaxpr, times: int) -> Work | None:
+    """A scalar function, such as a reduction's. None unless it is plain arithmetic."""
+    each = NOTHING
+    for eqn in function.eqns:
+        called = called_jaxpr(eqn)
+        work = arithmetic(eqn, is_gradient=False) if called is None else _applied(called, 1)
+        if work is None:
+            return None
+        each += work
+    return each * times
 
 
 def _combined(eqn: Eqn) -> int:
@@ -148,7 +155,7 @@ def _svd(eqn: Eqn) -> float:
     )
 
 
-_RULES: dict[str, Callable[[Eqn], Work | float]] = {
+_RULES: dict[str, Callable[[Eqn], Work | float | None]] = {
     "convert_element_type": _convert,
     "integer_pow": _integer_power,
     "polynomial": lambda eqn: 2 * max(0, len(eqn.invars) - 2) * size_of(eqn.outvars[0]),
@@ -156,13 +163,13 @@ _RULES: dict[str, Callable[[Eqn], Work | float]] = {
     "ragged_dot_general": _ragged_product,
     **{f"reduce_{how}": _combined for how in ("sum", "prod", "max", "min", "and", "or", "xor")},
     **dict.fromkeys(["argmax", "argmin"], _combined),
-    "reduce": lambda eqn: _each(eqn.params["jaxpr"]) * _combined(eqn),
+    "reduce": lambda eqn: _applied(eqn.params["jaxpr"], _combined(eqn)),
     "reduce_scatter": lambda eqn: size_of(eqn.invars[0]),
     **dict.fromkeys(
         ["reduce_window_sum", "reduce_window_max", "reduce_window_min", "select_and_gather_add"],
         lambda eqn: _window_steps(eqn, eqn.outvars[0]),
     ),
-    "reduce_window": lambda eqn: _each(eqn.params["jaxpr"]) * _window_steps(eqn, eqn.outvars[0]),
+    "reduce_window": lambda eqn: _applied(eqn.params["jaxpr"], _window_steps(eqn, eqn.outvars[0])),
     "select_and_scatter_add": lambda eqn: (
         _window_steps(eqn, eqn.invars[0]) + size_of(eqn.invars[0])
     ),
@@ -180,6 +187,7 @@ _RULES: dict[str, Callable[[Eqn], Work | float]] = {
     ),
     "fft": _fft,
     "cholesky": lambda eqn: formulas.cholesky(_in(eqn)),
+    "cholesky_update": lambda eqn: formulas.cholesky_update(_in(eqn)),
     "lu": lambda eqn: formulas.lu(_in(eqn)),
     "qr": _qr,
     **dict.fromkeys(["geqrf", "geqp3"], lambda eqn: formulas.qr(_in(eqn))),

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from cliffless.compat import jaxprs, modules
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr
-from cliffless.compat.sources import call_stack, scope_of
+from cliffless.compat.sources import call_stack, is_library, scope_of
 from cliffless.costs import library
 from cliffless.costs.call import Call
 from cliffless.costs.hlo import reader as hlo_reader
 from cliffless.costs.hlo.module import read_module
+from cliffless.costs.iterations import trips_of
 from cliffless.costs.marks import ATTRIBUTE, Mark
-from cliffless.costs.model import primitives
-from cliffless.costs.model.control import runs_of
+from cliffless.costs.model import primitives, trips
+from cliffless.costs.model.control import Runs, runs_of
 from cliffless.costs.tally import tally
 from cliffless.costs.tree import RECOMPUTATION, Body, Op
 from cliffless.costs.work import NOTHING, Shape, Work
@@ -24,9 +25,12 @@ from cliffless.ir.primitives import PALLAS_KERNELS
 CALLBACKS = {"pure_callback", "io_callback"}
 
 
-def read_tree(eqns: Iterable[Eqn], platform: str | None) -> Body:
-    """`platform` is JAX's name for the one that the program is lowered for, such as "cuda"."""
-    return _Reader(platform).body(eqns, Op(""))
+def read_tree(eqns: Iterable[Eqn], platform: str | None, around: Jaxpr | None = None) -> Body:
+    """`platform` is JAX's name for the one that the program is lowered for, such as "cuda".
+
+    The bounds of loops are looked for in `around`, the jaxpr that the equations are from.
+    """
+    return _Reader(platform).body(eqns, Op(""), None if around is None else trips.Frame(around))
 
 
 def mark_of(eqn: Eqn) -> Mark | None:
@@ -36,14 +40,18 @@ def mark_of(eqn: Eqn) -> Mark | None:
 
 @dataclass(frozen=True, slots=True)
 class _Source:
-    """Inside one of JAX's own jitted functions, only the call has a line of the user's."""
+    """Inside JAX's or a library's jitted function, only the call has a line of the user's."""
 
     eqn: Eqn
     outer: object
 
     def __str__(self) -> str:
         stack = call_stack(self.eqn)
-        return "{}:{}".format(*stack[-1]) if stack else str(self.outer)
+        own = "{}:{}".format(*stack[-1]) if stack else ""
+        if own and not is_library(own):
+            return own
+        outer = str(self.outer)
+        return own if own and (not outer or is_library(outer)) else outer
 
 
 class _Reader:
@@ -52,11 +60,12 @@ class _Reader:
         self._done: dict[tuple[Jaxpr, str], Body] = {}
         self._structure, self._lowered = Structure(), dict[int, Work | None]()
         self._forward: Counter[Hashable] = Counter()
+        self._loops_and_calls = 0
 
-    def body(self, eqns: Iterable[Eqn], caller: Op) -> Body:
+    def body(self, eqns: Iterable[Eqn], caller: Op, frame: trips.Frame | None) -> Body:
         ops, forward, again = [], Counter[Hashable](), Counter[Hashable]()
         for eqn in eqns:
-            op = self._op(eqn, caller)
+            op = self._op(eqn, caller, frame)
             is_recomputed = RECOMPUTATION in op.scope
             if primitives.is_elementwise(eqn):
                 # What only the derivative needs, as cos is for sin, is not computed twice.
@@ -69,7 +78,7 @@ class _Reader:
             self._forward[origin_of_one] = max(count, self._forward[origin_of_one])
         return Body(ops)
 
-    def _op(self, eqn: Eqn, caller: Op) -> Op:
+    def _op(self, eqn: Eqn, caller: Op, frame: trips.Frame | None) -> Op:
         name, own = eqn.primitive.name, scope_of(eqn)
         scope = f"{caller.scope}/{own}" if own else caller.scope
         elements = size_of(eqn.outvars[0]) if eqn.outvars else 1
@@ -79,10 +88,7 @@ class _Reader:
         elif name in PALLAS_KERNELS and (op.mark or eqn.params["cost_estimate"]):
             op.work, op.is_call = estimate_of(eqn) or NOTHING, True
         elif runs := runs_of(eqn, self._platform):
-            bodies = [self._shared(jaxpr, op) for jaxpr in runs.jaxprs]
-            if len(bodies) > 1 and not runs.is_choice:
-                bodies = [Body([each for body in bodies for each in body.ops])]
-            op.bodies, op.trips, op.is_loop, op.mark = tuple(bodies), runs.trips, runs.is_loop, None
+            self._add_bodies(op, eqn, runs, frame)
         elif name == "ffi_call":
             op.name, op.is_call = eqn.params["target_name"], True
             config = {key: getattr(x, "val", x) for key, x in eqn.params["attributes"]}
@@ -91,15 +97,28 @@ class _Reader:
         else:
             op.is_call = True
             op.work = None if name in CALLBACKS else self._as_lowered(eqn)
+        self._loops_and_calls += name == "while" or op.trips is None or op.work is None
         return op
 
-    def _shared(self, jaxpr: Jaxpr, caller: Op) -> Body:
-        """A body that has a loop or a call is read at each caller, for that one's source line."""
-        key = jaxpr, caller.scope
+    def _add_bodies(self, op: Op, eqn: Eqn, runs: Runs, frame: trips.Frame | None) -> None:
+        op.trips, op.is_loop, op.mark = runs.trips, runs.is_loop, None
+        if op.name == "while" or (op.name == "scan" and runs.trips is not None):
+            loop = trips.Loop(eqn, frame)
+            frames, op.trips = loop.frames, trips_of(loop)
+        else:
+            frames = trips.frames_of(eqn, runs.jaxprs, frame)
+        bodies = [self._shared(inner, op) for inner in frames]
+        if len(bodies) > 1 and not runs.is_choice:
+            bodies = [Body([each for body in bodies for each in body.ops])]
+        op.bodies = tuple(bodies)
+
+    def _shared(self, frame: trips.Frame, caller: Op) -> Body:
+        """A body with a while loop or a call is read at each caller, for its bounds and line."""
+        key, before = (frame.jaxpr, caller.scope), self._loops_and_calls
         if key in self._done:
             return self._done[key]
-        body = self.body(jaxpr.eqns, caller)
-        if not any(op.trips is None or op.work is None for op in body.ops):
+        body = self.body(frame.jaxpr.eqns, caller, frame)
+        if self._loops_and_calls == before:
             self._done[key] = body
         return body
 

@@ -14,8 +14,7 @@ from jax import lax
 
 from cliffless.compat.jaxprs import Atom, Var
 from cliffless.compat.kernel_call import kernel_call
-from cliffless.costs.kernels import own_kernel_mark
-from cliffless.costs.marking import with_mark
+from cliffless.costs.kernels import with_own_cost
 from cliffless.ir.build import Builder
 from cliffless.ir.values import Values
 from cliffless.kernels import ir
@@ -83,7 +82,7 @@ class Shared:
         ]
         result = Var(windows.eqn.outvars[0].aval)
         call = kernel_call(target, inputs, [result], {} if filler else {0: 0}, like=out.like)
-        out.eqns.append(with_mark(call, own_kernel_mark("scatter", [windows.eqn])))
+        out.eqns.append(with_own_cost(call, "scatter", [windows.eqn], None))
         return result
 
     def by_gathering(self, operand: Any, indices: Any, updates: Any) -> jax.Array:

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, inside_shard_map, with_eqns, with_jaxpr_swapped
-from cliffless.costs.kernels import own_kernel_mark
-from cliffless.costs.marking import with_mark
+from cliffless.costs.kernels import with_own_cost
 from cliffless.ir.context import Context
 from cliffless.ir.dataflow import live_eqns
 from cliffless.ir.findings import Declined, Finding
@@ -29,6 +28,7 @@ from cliffless.passes.kernel.plan import plan_kernel
 from cliffless.passes.kernel.self_check import check_device
 from cliffless.passes.kernel.shards import per_shard
 from cliffless.passes.kernel.surroundings import Neighbourhood
+from cliffless.passes.kernel.unreached import unreached_loops
 
 
 def _is_a_loop(eqn: Eqn) -> bool:
@@ -55,10 +55,14 @@ def _plan_for_cpu(loop: Eqn, neighbourhood: Neighbourhood, context: Context) -> 
 
 def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
     loops = list(filter(_is_a_loop, jaxpr.eqns))
-    if not loops:
-        return jaxpr, []
-    if context.partitioned:
-        return _run_per_shard(jaxpr, loops, context)
+    replace_loops = _run_per_shard if context.partitioned else _run_on_one_device
+    rewritten, findings = replace_loops(jaxpr, loops, context) if loops else (jaxpr, [])
+    return rewritten, [*findings, *unreached_loops(jaxpr, context)]
+
+
+def _run_on_one_device(
+    jaxpr: Jaxpr, loops: list[Eqn], context: Context
+) -> tuple[Jaxpr, list[Finding]]:
     neighbourhood = Neighbourhood(jaxpr, context)
     calls: dict[Eqn, Eqn] = {}
     findings = []
@@ -148,6 +152,6 @@ def _with_costs(jaxpr: Jaxpr, calls: dict[Eqn, Eqn], live: set[Eqn]) -> dict[Eqn
         if eqn not in live:
             replaced.append(eqn)
         if eqn in calls:
-            marked[calls[eqn]] = with_mark(calls[eqn], own_kernel_mark("loop", replaced))
+            marked[calls[eqn]] = with_own_cost(calls[eqn], "loop", replaced, jaxpr)
             replaced = []
     return marked

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 
 from cliffless.compat.jaxprs import Eqn, aval_of
+from cliffless.costs.model.trips import most_trips
 from cliffless.ir.atoms import bytes_of, shape_of, size_of
 from cliffless.ir.context import Context
 from cliffless.ir.findings import Declined
@@ -41,6 +42,8 @@ _LARGE_SIDE, _LARGE_MULTIPLIES = 64, 2**20
 def plan_general_kernel(loop: Eqn, around: Neighbourhood, context: Context) -> Plan:
     """Raises `Declined` with the precondition that does not hold. Compiles nothing."""
     check_may_be_a_kernel(loop, context)
+    if context.in_loop and loop.primitive.name == "while" and most_trips(loop) in (0, 1):
+        raise Declined(TOO_SHORT)
     body, expanded = opened(loop, around, context, _check_product)
     choices = {
         grouping: translation.inputs

@@ -25,8 +25,7 @@ from cliffless.passes.kernel.surroundings import Neighbourhood
 from cliffless.passes.small_ops.expansions import LINEAR_ALGEBRA, RANDOM, expansion
 
 _DIRECT = elementwise.SUPPORTED | MAPPED | program.LOOKUPS | RULES.keys()
-_REPLACED = {*IDENTITIES, *LINEAR_ALGEBRA, *RANDOM, *program.UPDATES}
-_REPLACED |= {"custom_linear_solve", "platform_index"}
+_REPLACED = {*IDENTITIES, *LINEAR_ALGEBRA, *RANDOM, *program.UPDATES, "platform_index"}
 _MOST_NODES = 6000
 
 
@@ -75,7 +74,7 @@ def _screen(eqn: Eqn, check_product: Callable[[Eqn], None], seen: set[Jaxpr]) ->
     if name == "dot_general":
         check_product(eqn)
     elif not (bodies or name in _DIRECT or name in _REPLACED or restatements.applies_to(eqn)):
-        raise Declined(unsupported(name))
+        raise Declined(unsupported(eqn))
 
 
 class _Opener:
@@ -119,7 +118,7 @@ class _Opener:
                 )
             self._append(Update(new, operands[0], results, program.UPDATES[name]))
         elif name not in _DIRECT:
-            raise Declined(unsupported(name))
+            raise Declined(unsupported(eqn))
         elif any(isinstance(operand, Var) for operand in operands):
             key = name, *map(identity_of, operands), *params.items()
             if key in self._seen:

@@ -13,6 +13,8 @@ from cliffless.ir.primitives import PALLAS_KERNELS
 from cliffless.ir.walk import Pass, apply_everywhere
 from cliffless.passes import reroll
 
+_MAY_HAVE_RULES = ("custom_", "call_hi_", "linear_call", "remat_opt", "run_state", *PALLAS_KERNELS)
+
 
 def rolled_for_differentiation(jaxpr: Jaxpr, platform: str) -> tuple[Jaxpr, list[Finding]]:
     """Steps are compared by what they compute, so none may have a derivative of the user's."""
@@ -27,4 +29,4 @@ def _hides_a_derivative(eqn: Eqn) -> bool:
     name = eqn.primitive.name
     if name == "custom_jvp_call":
         return not jaxprs.has_a_library_rule(eqn)
-    return name.startswith(("custom_", "call_hi_", "linear_call", "remat_opt", *PALLAS_KERNELS))
+    return name.startswith(_MAY_HAVE_RULES)

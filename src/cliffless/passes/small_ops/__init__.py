@@ -13,9 +13,9 @@ Preconditions:
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from cliffless.compat.jaxprs import Eqn, Jaxpr, solver_of, with_eqns
+from cliffless.compat.jaxprs import Eqn, Jaxpr, with_eqns
 from cliffless.ir.atoms import shape_of, size_of
 from cliffless.ir.build import Builder, inline
 from cliffless.ir.context import Context
@@ -41,14 +41,16 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
     eqns: list[Eqn] = []
     findings: list[Finding] = []
     for eqn in jaxpr.eqns:
-        calls = [call for call in _calls_in(eqn) if _is_small(call, context)]
+        if not _is_small(eqn, context):
+            eqns.append(eqn)
+            continue
         try:
-            eqns += _expanded(eqn, calls, context) if calls else [eqn]
+            eqns += _expanded(eqn, context)
         except Declined as reason:
             eqns.append(eqn)
             findings.append(Finding("small_ops", False, source_of([eqn]), str(reason)))
         else:
-            findings += [finding_for(calls, source_of([eqn]))] if calls else []
+            findings.append(finding_for([eqn], source_of([eqn])))
     if not any(finding.applied for finding in findings):
         return jaxpr, findings
     return with_eqns(jaxpr, fold_copies(live_eqns(eqns, jaxpr.outvars), jaxpr.outvars)), findings
@@ -58,16 +60,6 @@ def finding_for(calls: Sequence[Eqn], source: str) -> Finding:
     counts = Counter(call.primitive.name for call in calls)
     names = ", ".join(f"`{name}`" + f" ({n} times)" * (n > 1) for name, n in counts.items())
     return Finding("small_ops", True, source, f"{names} became plain operations")
-
-
-def _calls_in(eqn: Eqn) -> Iterator[Eqn]:
-    """`linalg.solve` keeps its calls in a jaxpr that passes do not enter."""
-    if eqn.primitive.name == "custom_linear_solve" and not eqn.effects:
-        inner: list[Eqn] = []
-        inline(*solver_of(eqn), inner, through_calls=True)
-        yield from (each for each in inner if each.primitive.name in LINEAR_ALGEBRA)
-    else:
-        yield eqn
 
 
 def _is_small(eqn: Eqn, context: Context) -> bool:
@@ -89,20 +81,16 @@ def _is_small(eqn: Eqn, context: Context) -> bool:
     return is_hash and size_of(eqn.outvars[0]) <= _MOST_RANDOM_WORDS
 
 
-def _expanded(eqn: Eqn, calls: list[Eqn], context: Context) -> list[Eqn]:
+def _expanded(eqn: Eqn, context: Context) -> list[Eqn]:
     if context.partitioned:
         raise Declined("the program is sharded, and XLA may partition the expansion less well")
-    for call in calls:
-        check_expands(call)
-    is_solve = eqn.primitive.name == "custom_linear_solve"
-    body, operands = solver_of(eqn) if is_solve else (expansion(eqn), eqn.invars)
+    check_expands(eqn)
     opened: list[Eqn] = []
-    results = inline(body, operands, opened, through_calls=True)
+    results = inline(expansion(eqn), eqn.invars, opened, through_calls=True)
     builder = Builder(eqn)
     for inner in opened:
         inner.source_info = eqn.source_info
-        more = [call for call in _calls_in(inner) if _is_small(call, context)]
-        builder.eqns += _expanded(inner, more, context) if more else [inner]
+        builder.eqns += _expanded(inner, context) if _is_small(inner, context) else [inner]
     for var, result in zip(eqn.outvars, results, strict=True):
         builder.define(var, result)
     return builder.eqns
