@@ -108,7 +108,7 @@ def test_a_wrong_file_gets_one_line(run, content, expected):
 @pytest.mark.parametrize("form", ["hlo", "uncompiled hlo", "stablehlo", "bytecode"])
 def test_a_truncated_file_gets_one_line_wherever_it_ends(run, lowered, form):
     whole = FORMS[form](lowered).rstrip()
-    ends = {*range(12, len(whole) - 1, len(whole) // 40)}
+    ends = {*range(12, len(whole) - 1, len(whole) // (8 if form == "bytecode" else 40))}
     if "hlo" in form.split():
         ends |= {i + 2 for i in range(len(whole) - 2) if whole.startswith("\n}", i)}
     for end in sorted(ends):

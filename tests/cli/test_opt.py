@@ -3,6 +3,8 @@
 import codecs
 import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -96,6 +98,9 @@ def test_a_failure_never_damages_a_file(tmp_path, monkeypatch):
     file.write_text(LOOP)
     assert "keep" in failure(opt(file, "-o", file, "--keep", "7[:1]"))
     assert "would overwrite" in failure(opt(file, "--json", file), 2)
+    os.link(file, tmp_path / "alias")
+    assert "would overwrite" in failure(opt(file, "--json", tmp_path / "alias"), 2)
+    os.unlink(tmp_path / "alias")
     monkeypatch.setattr(os, "fsync", full)
     assert "No space" in failure(opt(file, "-o", file))
     assert file.read_text() == LOOP
@@ -147,7 +152,7 @@ ALIASES = "".join(f'#l{i + 1} = loc("a"(#l{i}))\n' for i in range(50_000))
         ("module {}", "no function"),
         ("hello", "line 1: expected"),
         (b"\x89PNG\xff", "byte 0"),
-        ("HloModule m\nENTRY e { ROOT c = f32[] constant(1) }", "compiled HLO"),
+        ("HloModule m\nENTRY e { ROOT c = f32[] constant(1) }", "HLO text"),
         (bytecode_of(parse_mlir(QUIET))[:99], "cut short or damaged"),
         ("module {\n" * 100_000, "line 201: brackets are nested deeper"),
         ("#l0 = loc(unknown)\n" + ALIASES + QUIET, "aliases are nested deeper"),
@@ -174,3 +179,11 @@ def test_wrong_options(tmp_path):
         cliffless.optimize_stablehlo(QUIET, platform="npu")
     with pytest.raises(TypeError, match="not int"):
         cliffless.optimize_stablehlo(3, platform="cpu")
+
+
+def test_findings_do_not_overwrite_the_file_on_standard_input(tmp_path):
+    (file := tmp_path / "model.mlir").write_text(QUIET)
+    command = [sys.executable, "-m", "cliffless", "opt", "-", "--platform", "cpu", "--json", file]
+    with file.open() as source:
+        assert subprocess.run(command, stdin=source, capture_output=True).returncode == 2
+    assert file.read_text() == QUIET

@@ -120,6 +120,10 @@ def test_a_report_that_cannot_be_written_leaves_the_exit_status(tmp_path):
         (["--report", "script.py", "script.py"], "ends in .json or .html"),
         (["--report", "nowhere/report.json", "script.py"], "There is no folder"),
         (["--report", "folder.json", "script.py"], "Is a directory"),
+        (["--report", "s.json", "s.json"], "would overwrite the script"),
+        (["--report", "link.html", "script.py"], "would overwrite the script"),
+        (["--report", "s.json", "script.py", "./s.json"], "given to the script"),
+        (["--report", "s.json", "-m", "script", "--config=s.json"], "given to the script"),
         (["--disable", "unroll", "script.py"], "Unknown pass 'unroll'"),
     ],
 )
@@ -127,6 +131,8 @@ def test_bad_input_is_refused_before_the_script_starts(arguments, cause, tmp_pat
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "execve", lambda *_: pytest.fail("the script was started"))
     (tmp_path / "script.py").write_text("pass")
+    (tmp_path / "s.json").write_text("{}")
+    (tmp_path / "link.html").symlink_to("script.py")
     (tmp_path / "folder.json").mkdir()
     result = CliRunner().invoke(app, ["run", *arguments])
     assert result.exit_code == 2

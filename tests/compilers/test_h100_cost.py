@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
+from absent import spec
 from costed import (
     BLOCKED,
     DENSE,
@@ -18,12 +19,15 @@ from costed import (
     check_gpt2,
     compiled_for,
     convolve,
+    registered_targets,
     shaped,
 )
 from jax.experimental import pallas as pl
+from jax.experimental import sparse
 from jax.experimental.pallas import triton
 
 import cliffless
+from cliffless.costs import library
 
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 RESULT = 512 * 768
@@ -111,3 +115,48 @@ def test_stablehlo_is_compiled_for_the_target():
     cost = cliffless.cost_of(jax.jit(case.fn).lower(*case.shapes).as_text(), target="h100")
     assert_counts(cost, case.flops, case.tolerance)
     assert cost.notes == ()
+
+
+def test_each_target_that_the_plug_in_registers_has_a_rule():
+    targets = registered_targets("jax_cuda13_plugin")
+    assert "cuhybrid_geqp3" in targets
+    # A sparse solve's work depends on its pattern, and a Pallas kernel brings its own figures.
+    assert {name for name in targets - library.RULES.keys() if "triton" not in name} == {
+        "cusolver_csrlsvqr_ffi"
+    }
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_in_a_sliding_window(is_causal):
+    attend = partial(
+        jax.nn.dot_product_attention,
+        implementation="cudnn",
+        local_window_size=(127, 0),
+        is_causal=is_causal,
+    )
+    cost = cliffless.cost(attend, target="h100")(*[shaped(2, 4096, 8, 64, dtype="bfloat16")] * 3)
+    assert_counts(cost, 4 * 64 * 2 * 8 * 4096 * 128, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "flops"),
+    [
+        (jax.lax.linalg.cholesky_update, [shaped(64, 64), shaped(64)], 3 * 64**2),
+        (
+            partial(sparse.csr._csr_matmat, shape=(64, 64)),
+            [shaped(500), shaped(500, dtype="int32"), shaped(65, dtype="int32"), shaped(64, 8)],
+            2 * 500 * 8,
+        ),
+    ],
+    ids=["cholesky_update", "sparse product"],
+)
+def test_a_call_of_the_plug_in(fn, shapes, flops):
+    lowered = jax.jit(fn).trace(*shapes).lower(lowering_platforms=("cuda",))
+    assert_counts(cliffless.cost_of(lowered.as_text()), flops, 0)
+
+
+def test_cost_analysis_without_a_device():
+    case = PRODUCTS["nested loops"]
+    specs = [spec("h100", each.shape) for each in case.shapes]
+    compiled = cliffless.jit(case.fn).lower(*specs).compile()
+    assert compiled.cost_analysis()["flops"] == pytest.approx(case.flops, rel=case.tolerance)

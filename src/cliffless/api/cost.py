@@ -21,8 +21,8 @@ def cost(
     ```
 
     Args:
-        fn: Plain, `jax.jit` or `cliffless.jit`. A plain one is costed as `jax.jit` compiles it.
-            Its arguments may be arrays or `jax.ShapeDtypeStruct`s.
+        fn: Plain, or jitted by JAX, cliffless or a library. A plain one is costed as `jax.jit`
+            compiles it. Its arguments may be arrays or `jax.ShapeDtypeStruct`s.
         target: "h100", "tpu-v4", "tpu-v5e" or "tpu-v6e". The device need not be present.
         trip_counts: For loops that depend on data: one count for all, or a dictionary whose keys
             are source lines ("model.py:12"), named scopes or the names in `Cost.unknown`.
@@ -48,8 +48,13 @@ def cost_of(program: Any, *, target: str | None = None, trip_counts: Trips = Non
         target: Compile StableHLO for this device, instead of counting it as it is written.
         trip_counts: As for `cost`.
     """
+    return cost_of_named(program, "<module>", target, trip_counts)
+
+
+def cost_of_named(program: Any, name: str, target: str | None, trip_counts: Trips) -> Cost:
+    """`cost_of`, with a name for the source lines of a module that has no locations."""
     _check(target, trip_counts)
-    return engine.counting.count_program(program, target, TripCounts(trip_counts))
+    return engine.counting.count_program(program, target, TripCounts(trip_counts), name)
 
 
 def register_cost(custom_call_target: str, rule: Rule | None) -> None:

@@ -24,6 +24,7 @@ try:
     from cliffless.api import recorder as recorder
     from cliffless.api import session as session
     from cliffless.api import trials as trials
+    from cliffless.compat import libraries as libraries
     from cliffless.compat import tags as tags
     from cliffless.costs import declaring as declaring
     from cliffless.passes import pipeline

@@ -1,5 +1,6 @@
 """`cliffless.explain`."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,8 +21,8 @@ def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..
     print(cliffless.explain(states)(x, weight))
     ```
 
-    `fn` may be plain or jitted; a jitted one keeps its options, such as `static_argnums` and
-    `disable`. Arguments may be arrays or `jax.ShapeDtypeStruct`s.
+    `fn` may be plain, or jitted by JAX, cliffless or a library. A jitted one keeps its options,
+    such as `static_argnums` and `disable`. Arguments may be arrays or `jax.ShapeDtypeStruct`s.
 
     `target` is "h100", "tpu-v4", "tpu-v5e" or "tpu-v6e". The program is then rewritten for that
     device, and compiled for it in a child process. The device need not be present.
@@ -30,31 +31,38 @@ def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..
         platform_of(target)
 
     def report(*args: Any, **kwargs: Any) -> Report:
-        jitted, reports = observed(fn)
-        with tracing(target):
-            started = time.perf_counter()
-            traced = jitted.trace(*args, **kwargs)
-            traced_at = time.perf_counter()
-            lowered = lower_for(target, traced)
-        found = reports[-1] if reports else Report()
-        stages = {
-            "tracing": traced_at - started,
-            "passes": found.seconds,
-            "lowering": time.perf_counter() - traced_at - found.seconds,
-        }
-        found = replace(found, name=str(getattr(jitted, "__name__", "")), stages=stages)
-        if target is None:
-            return found
-        compiled = compile_for(target, lowered.compiler_ir())
-        return replace(
-            found,
-            compiled=compiled,
-            stages={**stages, "compiling": compiled.seconds},
-            cost=cost_of(compiled) if engine.is_loaded() else None,
-            device=target,
-        )
+        explained = functools.partial(_explained, getattr(fn, "__name__", None), target)
+        if not engine.is_loaded():
+            return explained(fn, args, kwargs)
+        return engine.libraries.inspected(fn, args, kwargs, explained)
 
     return report
+
+
+def _explained(name: str | None, target: str | None, fn: Any, args: Any, kwargs: Any) -> Report:
+    jitted, reports = observed(fn)
+    with tracing(target):
+        started = time.perf_counter()
+        traced = jitted.trace(*args, **kwargs)
+        traced_at = time.perf_counter()
+        lowered = lower_for(target, traced)
+    found = reports[-1] if reports else Report()
+    stages = {
+        "tracing": traced_at - started,
+        "passes": found.seconds,
+        "lowering": time.perf_counter() - traced_at - found.seconds,
+    }
+    found = replace(found, name=str(name or getattr(jitted, "__name__", "")), stages=stages)
+    if target is None:
+        return found
+    compiled = compile_for(target, lowered.compiler_ir())
+    return replace(
+        found,
+        compiled=compiled,
+        stages={**stages, "compiling": compiled.seconds},
+        cost=cost_of(compiled) if engine.is_loaded() else None,
+        device=target,
+    )
 
 
 def observed(fn: Callable[..., Any]) -> tuple[Any, list[Report]]:
@@ -62,7 +70,7 @@ def observed(fn: Callable[..., Any]) -> tuple[Any, list[Report]]:
     reports: list[Report] = []
     pipeline = engine.make_pipeline()
     if pipeline is None:
-        return fn if hasattr(fn, "lower") else jax.jit(fn), reports
+        return fn if hasattr(fn, "trace") else jax.jit(fn), reports
     jitted = fn if engine.tags.is_jitted(fn) else jax.jit(fn)
     own: Any = engine.tags.rewriter_of(jitted) or pipeline
     watched = replace(

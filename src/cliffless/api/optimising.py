@@ -4,14 +4,13 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from cliffless.api import absent, limits, parsing
+from cliffless.api import parsing, reading
 from cliffless.api.parsing import ModuleError
 from cliffless.compat import modules
 from cliffless.compat.lowered import bytecode_of
 from cliffless.ir.findings import Finding
 from cliffless.passes.pipeline import Pipeline
 from cliffless.stablehlo.keep import narrow
-from cliffless.stablehlo.operations import functions_of
 from cliffless.stablehlo.rewrite import rewrite_module
 
 if TYPE_CHECKING:
@@ -67,7 +66,10 @@ class Outcome:
 
 def optimise(given: Any, options: "Options", pipeline: Pipeline | None, name: str) -> Outcome:
     """Without a pipeline, only `keep` is applied."""
-    source = _source_of(given)
+    if (source := reading.source_of(given)) is None:
+        raise TypeError(
+            f"optimize_stablehlo takes text, bytes or an MLIR module, not {type(given).__name__}."
+        )
     module = _read(source, options)
     if pipeline is None:
         return Outcome(source, module, bool(options.keep), [])
@@ -82,31 +84,11 @@ def optimise(given: Any, options: "Options", pipeline: Pipeline | None, name: st
     return Outcome(source, module, is_changed or bool(options.keep), findings)
 
 
-def _source_of(given: Any) -> str | bytes:
-    if isinstance(given, str | bytes):
-        return given
-    if isinstance(given, bytearray | memoryview):
-        return bytes(given)
-    if hasattr(given, "operation"):
-        return given.operation.get_asm(enable_debug_info=True)
-    raise TypeError(
-        f"optimize_stablehlo takes text, bytes or an MLIR module, not {type(given).__name__}."
-    )
-
-
 def _read(source: str | bytes, options: "Options") -> Any:
-    problem = limits.problem_with_size(len(source))
-    if problem is None and isinstance(source, bytes) and parsing.is_bytecode(source):
-        problem = limits.problem_with_bytecode(source, absent.child_environment())
-    elif problem is None:
-        problem = limits.problem_with_text(parsing.decoded(source))
-    if problem is not None:
-        raise ModuleError(problem)
-    module = parsing.parse(source)
+    module = reading.read(source)
     if isinstance(module, parsing.Hlo):
-        raise ModuleError("this is compiled HLO, and only StableHLO can be optimised")
-    if not functions_of(module):
-        raise ModuleError("the module has no function")
+        kind = "compiled HLO" if module.is_scheduled else "HLO text"
+        raise ModuleError(f"this is {kind}, XLA's own form, and only StableHLO can be optimised")
     with module.context:
         narrow(module, options.keep)
     return module

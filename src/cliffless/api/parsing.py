@@ -12,12 +12,19 @@ _BYTECODE = b"ML\xefR"
 _HLO_START = re.compile(r"^[ \t]*HloModule\b", re.MULTILINE)
 _HLO_ENTRY = re.compile(r"^[ \t]*ENTRY\b", re.MULTILINE)
 _MLIR_START = re.compile(
-    r'^[ \t]*(module\b|"builtin\.module"|"?func\.func\b|[#!]\w+ = )', re.MULTILINE
+    r'^[ \t]*(module\b|"builtin\.module"|"?func\.func\b|func (\w+ )?@|[#!]\w+ = )', re.MULTILINE
 )
 _FOOTER = re.compile(r"^.*\*\*\* End .*\*\*\*\s*\Z", re.MULTILINE)
 _SCHEDULED = "is_scheduled=true"
 _POSITION = re.compile(r"(\d+):(\d+)\)?: (?:error: )?(.*)")
 _LONGEST_CAUSE = 160
+# How to know each old spelling, in the operation that MLIR refuses, and what to write now.
+_OUTDATED = {
+    r"\b{name} ?= ?dense<": "sizes and axes are now `array<i64: ...>`, not `dense<...>`",
+    r'\A.*#stablehlo<"': "enumerations no longer have quotes",
+    r"\A\s*func (\w+ )?@": "`func` is now `func.func`",
+}
+_WANTS_AN_ARRAY = re.compile(r"attribute [`'](\w+).* (dense array attribute|property conversion)")
 
 
 class ModuleError(ValueError):
@@ -29,6 +36,7 @@ class Hlo:
     serialised: bytes
     devices: int
     is_scheduled: bool = False
+    is_abridged: bool = False  # its text left out the entries of long constants
 
 
 def is_bytecode(source: str | bytes) -> bool:
@@ -36,7 +44,7 @@ def is_bytecode(source: str | bytes) -> bool:
 
 
 def parse(source: str | bytes) -> Hlo | Any:
-    """An `Hlo`, or an MLIR module."""
+    """An `Hlo`, or an MLIR module. What a user brings goes through `reading.read`."""
     if is_bytecode(source):
         try:
             return modules.parse_mlir(source)
@@ -62,7 +70,10 @@ def as_hlo(module: Any) -> Hlo:
     try:
         return Hlo(modules.mlir_to_hlo(module), partitions_of(module))
     except (RuntimeError, ValueError) as error:
-        raise ModuleError(f"XLA cannot take this module: {cause_of(error)}") from None
+        cause = re.sub(r"^[A-Z_]+: (\S*: )?(error: )?", "", str(error).partition("\n")[0])
+        raise ModuleError(
+            f"XLA cannot take this module: {cause[:_LONGEST_CAUSE].rstrip('. ')}"
+        ) from None
 
 
 def decoded(source: str | bytes) -> str:
@@ -95,14 +106,27 @@ def _parse_hlo(text: str) -> Hlo:
     devices = 1
     for count in re.findall(r"\b(?:num_partitions|replica_count)=(\d+)", header):
         devices *= max(1, int(count))
-    return Hlo(serialised, devices, _SCHEDULED in header)
+    return Hlo(serialised, devices, _SCHEDULED in header, "{...}" in text)
 
 
 def _parse_stablehlo(text: str) -> Any:
     try:
         return modules.parse_mlir(text)
     except (modules.MlirError, RuntimeError, ValueError) as error:
-        raise ModuleError(_located(error, text)) from None
+        raise ModuleError(_outdated(error, text) or _located(error, text)) from None
+
+
+def _outdated(error: Exception, text: str) -> str | None:
+    """Text has no promise of stability, and MLIR does not say that it was once right."""
+    if (found := _POSITION.search(str(error))) is None:
+        return None
+    line, wanted = int(found[1]), _WANTS_AN_ARRAY.search(found[3])
+    # MLIR points at an operation's first line, and its attributes may follow its regions.
+    rest = text.split("\n", line - 1)[-1]
+    for spelling, advice in _OUTDATED.items():
+        if re.search(spelling.format(name=wanted[1] if wanted else "(?!)"), rest):
+            return f"line {line}: this syntax is outdated: {advice}. Export the module again"
+    return None
 
 
 def _located(error: Exception, text: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cliffless.api import analysis
 from cliffless.api.recorder import Recorder
 from cliffless.compat import scopes
 from cliffless.compat.jaxprs import Jaxpr
@@ -47,6 +48,11 @@ class Session:
         if self.recorder is not None:
             return self.recorder.watch(name, jaxpr, shown)
         return shown if is_rewritten or self.pipeline else None
+
+    def cost_analysis(self, stage: Any, is_ours: bool | None, xlas_own: Callable[[], Any]) -> Any:
+        if is_ours is None:  # as for an executable that was deserialised
+            is_ours = self.pipeline is not None or analysis.has_a_kernel(stage)
+        return analysis.cost_analysis(stage, xlas_own) if is_ours else xlas_own()
 
 
 _recorder: Recorder | None = None

@@ -16,6 +16,7 @@ from cliffless.api.recorder import EAGER, Recorder, merged
 from cliffless.api.report import Report
 from cliffless.api.session import Session
 from cliffless.compat import scopes
+from cliffless.compat.libraries import as_jitted
 from cliffless.passes import PASS_NAMES
 from cliffless.passes.pipeline import Pipeline
 
@@ -45,8 +46,7 @@ class Trial:
         for leaf in jax.tree.leaves((args, kwargs)):
             if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
                 raise TypeError(f"verify runs the function, so it needs arrays, not {leaf!r}.")
-        is_jitted = callable(getattr(fn, "lower", None))
-        self._fn, self._arguments = fn if is_jitted else jax.jit(fn), (args, kwargs)
+        self._fn, self._arguments = as_jitted(fn), (args, kwargs)
         self._name = str(getattr(fn, "__name__", type(fn).__name__))
         self._pipeline, self._tolerances = pipeline, (rtol, atol)
         with scopes.in_thread(scopes.STOCK):

@@ -4,21 +4,24 @@ from typing import Annotated
 
 import typer
 
-from cliffless.api.cost import cost_of
+from cliffless.api.cost import cost_of_named
 from cliffless.cli import files
+from cliffless.cli.options import positional
 from cliffless.compat.targets import TARGETS
 from cliffless.costs.devices import DEVICES, device_for
 from cliffless.costs.table import ROWS
 
 
 def cost(
-    file: Annotated[str, typer.Argument(help="HLO or StableHLO, or - for standard input.")],
+    file: Annotated[str, positional("FILE")],
     json: Annotated[bool, typer.Option("--json", help="Print JSON, with every row.")] = False,
     device: Annotated[
-        str | None, typer.Option(help=f"Give the roofline time on: {', '.join(DEVICES)}.")
+        str | None,
+        typer.Option(metavar="NAME", help=f"Give the roofline time on: {', '.join(DEVICES)}."),
     ] = None,
     target: Annotated[
-        str | None, typer.Option(help=f"Compile StableHLO first, for: {', '.join(TARGETS)}.")
+        str | None,
+        typer.Option(metavar="NAME", help=f"Compile StableHLO first, for: {', '.join(TARGETS)}."),
     ] = None,
     trips: Annotated[
         list[str] | None,
@@ -26,9 +29,12 @@ def cost(
             metavar="[LOOP=]COUNT", help="The trip count of one loop that depends on data, or all."
         ),
     ] = None,
-    rows: Annotated[int, typer.Option(min=0, help="Rows in each breakdown.")] = ROWS,
+    rows: Annotated[int, typer.Option(min=0, metavar="N", help="Rows in each breakdown.")] = ROWS,
 ) -> None:
-    """Count the FLOPs, bytes and peak memory of a module."""
+    """Count the FLOPs, bytes and peak memory of a module.
+
+    FILE is HLO or StableHLO, or - for standard input.
+    """
     try:
         trip_counts = _trip_counts(trips or [])
         if device is not None:
@@ -37,8 +43,7 @@ def cost(
         files.fail(str(error), 2)
     name = files.name_of(file)
     try:
-        source = files.read(file)
-        found = cost_of(source, target=target, trip_counts=trip_counts)
+        found = cost_of_named(files.read(file), name, target, trip_counts)
     except OSError as error:
         files.fail(f"{name}: {error.strerror}", 1)
     except (ModuleNotFoundError, RuntimeError, ValueError) as error:

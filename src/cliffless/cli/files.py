@@ -1,10 +1,12 @@
-"""What the commands share: reading their input, and failing in one line."""
+"""What the commands share: reading their input, keeping it safe, and failing in one line."""
 
+import os
 import sys
 from typing import NoReturn
 
 import typer
 
+from cliffless.api import limits
 from cliffless.costs.text import printable
 
 
@@ -12,11 +14,21 @@ def name_of(file: str) -> str:
     return "standard input" if file == "-" else file
 
 
-def read(file: str, most: int = -1) -> bytes:
+def read(file: str) -> bytes:
+    """No more of it than shows that it is too large."""
     if file == "-":
-        return sys.stdin.buffer.read(most)
+        return sys.stdin.buffer.read(limits.LARGEST_BYTES + 1)
     with open(file, "rb") as stream:
-        return stream.read(most)
+        return stream.read(limits.LARGEST_BYTES + 1)
+
+
+def would_overwrite(output: str, file: str) -> bool:
+    """Whether writing `output` replaces `file`, by any of its names or as standard input."""
+    try:
+        read = os.fstat(sys.stdin.fileno()) if file == "-" else os.stat(file)
+        return os.path.isfile(output) and os.path.samestat(os.stat(output), read)
+    except (OSError, ValueError):  # there is no such file
+        return False
 
 
 def fail(message: str, status: int) -> NoReturn:

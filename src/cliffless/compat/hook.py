@@ -3,13 +3,16 @@
 A program is lowered either as a whole, by `pxla.lower_sharding_computation`, or as a call inside
 a stock jit, by the lowering rule of `jit_p`. Both are wrapped, and the scope says who rewrites.
 The rule that linearises a jit is wrapped too, because that splits its program in two.
+So is `cost_analysis`, which XLA gets wrong for the loops and calls that rewrites make.
 """
 
+import contextlib
 import contextvars
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -32,10 +35,13 @@ _EXPECTED_PARAMETERS = {
     "lowering_parameters",
 }
 
-_WATCH = "_cliffless_watch"
+_WATCH, _IS_OURS = "_cliffless_watch", "_cliffless_is_ours"
 
 # Set while a rewritten program is lowered: its rewriter has seen the calls inside it already.
 _rewritten = contextvars.ContextVar("rewritten", default=False)
+# The program that is being lowered, and the stock ones that call a function of ours.
+_program = contextvars.ContextVar[Jaxpr | None]("program", default=None)
+_callers: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
 
 
 @functools.cache
@@ -64,22 +70,25 @@ def attach() -> None:
             )
 
         watch = scope.watch(name, jaxpr, rewriter is not None)
-        if watch is None:
-            return lower()
-        computation = watch.lowering(lower)
-        vars(computation)[_WATCH] = watch
+        with _setting(_program, jaxpr):
+            computation = lower() if watch is None else watch.lowering(lower)
+        vars(computation).update({_WATCH: watch, _IS_OURS: watch is not None or jaxpr in _callers})
         return computation
 
     @functools.wraps(compile_program)
     def compile_hook(computation: Any, *args: Any, **kwargs: Any) -> Any:
         watch = vars(computation).pop(_WATCH, None)
         compile_ = functools.partial(compile_program, computation, *args, **kwargs)
-        return compile_() if watch is None else watch.compiling(compile_)
+        executable = compile_() if watch is None else watch.compiling(compile_)
+        vars(executable)[_IS_OURS] = vars(computation).get(_IS_OURS)
+        return executable
 
     def call_hook(ctx: Any, *args: Any, name: str, jaxpr: Jaxpr, **params: Any) -> Any:
         own = None if _rewritten.get() else _own_rewriter(name)
         if own is None or (rewriter := scopes.current().rewriter_for(jaxpr, own)) is None:
             return lower_call(ctx, *args, name=name, jaxpr=jaxpr, **params)
+        if (program := _program.get()) is not None:
+            _callers.add(program)
         return _lower(
             jaxpr,
             rewriter,
@@ -97,6 +106,17 @@ def attach() -> None:
     mlir.register_lowering(pjit.jit_p, call_hook, cacheable=False)
     pxla.lower_sharding_computation = program_hook
     pxla.MeshComputation.compile = compile_hook  # type: ignore[method-assign, assignment]
+    for stage in (pxla.MeshComputation, pxla.MeshExecutable):
+        stage.cost_analysis = _analysis_hook(stage.cost_analysis)  # type: ignore[method-assign]
+
+
+def _analysis_hook(xlas_own: Callable[[Any], Any]) -> Any:
+    @functools.wraps(xlas_own)
+    def cost_analysis(stage: Any) -> Any:
+        is_ours = vars(stage).get(_IS_OURS)
+        return scopes.current().cost_analysis(stage, is_ours, functools.partial(xlas_own, stage))
+
+    return cost_analysis
 
 
 def _own_rewriter(name: str) -> Rewriter | None:
@@ -124,11 +144,17 @@ def _lower(
 
 
 def _with_flag(rewritten: bool, lower: Callable[[], Any]) -> Any:
-    token = _rewritten.set(rewritten)
-    try:
+    with _setting(_rewritten, rewritten):
         return lower()
+
+
+@contextlib.contextmanager
+def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
     finally:
-        _rewritten.reset(token)
+        variable.reset(token)
 
 
 @util.weakref_lru_cache

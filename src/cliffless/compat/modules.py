@@ -16,6 +16,8 @@ from cliffless.compat.lowered import bytecode_of
 
 MlirError = ir.MLIRError
 
+_NOT_OF_ARRAYS = ("PRIMITIVE_TYPE_INVALID", "TUPLE", "OPAQUE_TYPE", "TOKEN")
+
 
 def parse_hlo(text: str) -> bytes:
     """The serialised HloModuleProto."""
@@ -26,11 +28,17 @@ def parse_mlir(source: str | bytes) -> Any:
     """From text, bytecode or a portable artifact."""
     context = mlir.make_ir_context()
     context.allow_unregistered_dialects = True
-    context.dialects["vhlo"]  # loading it brings the quantised types
+    # Nothing else that Python can call loads the dialect of quantised types.
+    stablehlo.deserialize_portable_artifact(context, _empty_artifact())
     module = ir.Module.parse(source, context)
     if any(op.operation.name.startswith("vhlo.") for op in module.body.operations):
         module = stablehlo.deserialize_portable_artifact(context, bytecode_of(module))
     return module
+
+
+@functools.cache
+def _empty_artifact() -> bytes:
+    return portable_artifact(ir.Module.parse("module {}", _bare_context()), None)
 
 
 def portable_artifact(module: Any, version: str | None) -> bytes:
@@ -50,7 +58,10 @@ def mlir_to_hlo(module: Any) -> bytes:
 def dtype_of(element_type: int) -> Any:
     """From XLA's number for it. None for a token, or a type that NumPy lacks."""
     try:
-        dtype = _hlo.Shape.scalar_shape(_hlo.PrimitiveType(element_type)).numpy_dtype()
+        kind = _hlo.PrimitiveType(element_type)
+        if kind.name in _NOT_OF_ARRAYS:  # older versions abort if they are asked
+            return None
+        dtype = _hlo.Shape.scalar_shape(kind).numpy_dtype()
     except (RuntimeError, TypeError, ValueError):
         return None
     return None if dtype.hasobject else dtype

@@ -30,6 +30,9 @@ class Scope(Protocol):
 
     def watch(self, name: str, jaxpr: Jaxpr, is_rewritten: bool) -> Watch | None: ...
 
+    def cost_analysis(self, stage: Any, is_ours: bool | None, xlas_own: Callable[[], Any]) -> Any:
+        """Of JAX's lowering or executable. `is_ours` is None if the hook did not see it made."""
+
 
 class _Stock:
     def rewriter_for(self, jaxpr: Jaxpr, own: Rewriter | None) -> None:
@@ -37,6 +40,9 @@ class _Stock:
 
     def watch(self, name: str, jaxpr: Jaxpr, is_rewritten: bool) -> None:
         return None
+
+    def cost_analysis(self, stage: Any, is_ours: bool | None, xlas_own: Callable[[], Any]) -> Any:
+        return xlas_own()
 
 
 STOCK: Scope = _Stock()

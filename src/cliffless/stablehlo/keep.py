@@ -10,8 +10,8 @@ from jax.extend.mlir.dialects import stablehlo
 from cliffless.stablehlo.operations import (
     body_of,
     dictionaries,
+    entry_among,
     functions_of,
-    is_public,
     nested,
     operations_in,
 )
@@ -27,14 +27,8 @@ class KeepError(ValueError):
         super().__init__(f"keep {text[:60]!r}{at}: {problem}")
 
 
-def entry_of(module: Any) -> Any | None:
-    functions = functions_of(module)
-    public = [function for function in functions.values() if is_public(function)]
-    return functions.get("main") or (public[0] if len(public) == 1 else None)
-
-
 def narrow(module: Any, keeps: Sequence[str]) -> None:
-    entry, done = entry_of(module), set()
+    entry, done = entry_among(functions_of(module)), set()
     for text in keeps:
         if (found := _WHOLE.fullmatch(text)) is None:
             position = re.match(r"\s*(?:[0-9]{1,9}\s*(?:\[[^\]]*\]?)?)?", text)

@@ -65,6 +65,12 @@ def is_public(function: Any) -> bool:
     return visibility is None or visibility.value == "public"
 
 
+def entry_among(functions: Mapping[str, Any]) -> Any | None:
+    """`main`, or else the only public function."""
+    public = [function for function in functions.values() if is_public(function)]
+    return functions.get("main") or (public[0] if len(public) == 1 else None)
+
+
 def drop_unused_functions(module: Any) -> None:
     try:
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)

@@ -11,7 +11,7 @@ import jax
 from jax.extend.mlir import ir
 
 from cliffless.compat.foreign import Lowerer
-from cliffless.compat.jaxprs import Eqn, Jaxpr
+from cliffless.compat.jaxprs import Eqn, Jaxpr, standard_promotion
 from cliffless.compat.lowered import partitions_of
 from cliffless.compat.sources import origin_of
 from cliffless.compat.tags import Lowering
@@ -23,11 +23,11 @@ from cliffless.passes.select.orders import ORDERING
 from cliffless.passes.small_ops.expansions import LINEAR_ALGEBRA
 from cliffless.stablehlo import advice
 from cliffless.stablehlo.importer import Importer
-from cliffless.stablehlo.keep import entry_of
 from cliffless.stablehlo.operations import (
     body_of,
     dictionaries,
     drop_unused_functions,
+    entry_among,
     functions_of,
     is_public,
     operations_in,
@@ -50,12 +50,7 @@ def rewrite_module(
 ) -> tuple[bool, list[Finding]]:
     """Whether the module was changed, and the findings. `name` is for their source lines."""
     origins, kept = Origins(name), set[Any]()
-    with (
-        module.context,
-        ir.Location.unknown(),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
+    with module.context, ir.Location.unknown(), standard_promotion():
         attempt = first = _attempt(module, pipeline, platform, origins, kept, round_trip)
         for number in range(1, _ATTEMPTS + 1):
             if not (unused := set(_still_as_imported(attempt, round_trip))):
@@ -82,7 +77,8 @@ def _attempt(
     kept: Collection[Any],
     round_trip: bool,
 ) -> _Attempt:
-    functions, entry = functions_of(module), entry_of(module)
+    functions = functions_of(module)
+    entry = entry_among(functions)
     attempt = _Attempt(importer := Importer(functions, origins, kept))
     observed = replace(
         pipeline,
@@ -95,7 +91,7 @@ def _attempt(
 
     roots, seen = importer.opaque_callees, set()
     roots += [
-        name for name, function in functions.items() if is_public(function) or function == entry
+        name for name, function in functions.items() if is_public(function) or function is entry
     ]
     for name in roots:  # it grows meanwhile
         if name in seen or not len(functions[name].regions[0].blocks):
@@ -115,7 +111,7 @@ def _attempt(
             result = observed.rewrite(jaxpr, _lowering(module, functions[name], platform))
         if round_trip or result is not jaxpr:
             attempt.rewritten[name] = result
-        if functions[name] == entry and "select" not in pipeline.disabled:
+        if functions[name] is entry and "select" not in pipeline.disabled:
             attempt.findings += advice.whole_sorts(result)
     for op, kind, detail in importer.obstacles:
         if kind not in pipeline.disabled and advice.is_worth_telling(op, kind, platform):
