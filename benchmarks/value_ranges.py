@@ -40,7 +40,7 @@ FUNCTIONS: dict[str, Callable[[Any], Any]] = {
 def kinds_of_values(dtype: Any) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(9)
     unit, mixed = rng.uniform(0.1, 1, _ELEMENTS), rng.random(_ELEMENTS) < 0.5
-    scales = [1e-30, 1e2, 1e6, 1e10, 1e14, 1e18, 1e30, *[1e200] * (dtype == np.float64)]
+    scales = [-1e6, -1e3, 1e-30, 1e2, 1e6, 1e10, 1e14, 1e18, 1e30, *[1e200] * (dtype == np.float64)]
     kinds = {
         _BASELINE: unit,
         **{f"near {scale:g}": unit * scale for scale in scales},

@@ -72,6 +72,7 @@ class Elements:
         self._known: dict[Hashable, ir.Item] = {}
         self._computed: dict[Hashable, Operand] = {}
         self._definitions: dict[Value, ir.Compute] = {}
+        self._streamed: set[Value] = set()  # made from operands alone, so no step waits for them
         self._scalars = elementwise.Scalars(self._compute)
 
     def evaluate(self, atom: Atom, index: Index) -> Any:
@@ -105,7 +106,13 @@ class Elements:
         elif atom in self._producers:
             return (yield from self._computed_element(self._producers[atom], atom, index))
         address = views.address_of(index, shape_of(atom))
-        return self._append(ir.Load(Value(dtype), self._inputs.buffer(atom), address))
+        return self._load(self._inputs.buffer(atom), address)
+
+    def _load(self, buffer: ir.Buffer, address: Affine) -> Value:
+        value = self._append(ir.Load(Value(buffer.dtype), buffer, address))
+        if buffer.lanes is None and not any(isinstance(x, Value) for x, _ in address.terms):
+            self._streamed.add(value)
+        return value
 
     def _computed_element(self, eqn: Eqn, output: Var, index: Index) -> Evaluation:
         name = eqn.primitive.name
@@ -113,7 +120,9 @@ class Elements:
             return (yield eqn.invars[0], views.operand_index(eqn, output, index))
         if name == "dynamic_slice":
             operand, *starts = eqn.invars
-            return (yield operand, (yield from self.moved(index, starts, operand, output)))
+            return (
+                yield operand, (yield from self.moved(index, starts, operand, output, is_read=True))
+            )
         if name == "iota":
             position = self._append(ir.Position(Value(ir.INT64), index[eqn.params["dimension"]]))
             return self._scalars.convert(position, aval_of(output).dtype)
@@ -126,27 +135,31 @@ class Elements:
             operands.append((yield operand, views.broadcast_index(index, shape_of(operand))))
         return elementwise.apply(self._scalars, eqn, operands)
 
-    def moved(self, index: Index, starts: Sequence[Atom], whole: Atom, window: Atom) -> Evaluation:
+    def moved(
+        self, index: Index, starts: Sequence[Atom], whole: Atom, window: Atom, is_read: bool = False
+    ) -> Evaluation:
         """The index into `whole` for an index into the window that is at `starts`."""
         moved = []
         for position, start, *sizes in zip(
             index, starts, shape_of(whole), shape_of(window), strict=True
         ):
             if last := sizes[0] - sizes[1]:
-                position += self.clamped((yield start, ()), last)
+                position += self.clamped((yield start, ()), last, is_read)
             moved.append(position)
         return tuple(moved)
 
-    def clamped(self, start: Operand, last: int) -> Affine:
+    def clamped(self, start: Operand, last: int, is_read: bool = False) -> Affine:
         """Every computed address comes from here, so that none can leave its array."""
         do, last = self._scalars, min(last, np.iinfo(start.dtype).max)
         if isinstance(start, Constant) or not last:
             return Affine(
                 min(max(int(start.number), 0), last) if isinstance(start, Constant) else 0
             )
-        position = do(
-            "clamp_index", start, self._before_wrapping(start), Constant(start.dtype, last)
-        )
+        limit = Constant(start.dtype, last)
+        if is_read and start in self._streamed:  # a branch saves only latency, and may mispredict
+            position = do("min", do("max", start, Constant(start.dtype, 0)), limit)
+        else:
+            position = do("clamp_index", start, self._before_wrapping(start), limit)
         return Affine.of(do.convert(position, ir.INT64))
 
     def _before_wrapping(self, start: Operand) -> Operand:
@@ -171,6 +184,8 @@ class Elements:
         if key not in self._computed:
             statement = ir.Compute(Value(dtype), op, tuple(operands))
             self._definitions[statement.result] = statement
+            if self._streamed.issuperset(ir.symbols_read(statement)):
+                self._streamed.add(statement.result)
             self._computed[key] = self._append(statement)
         return self._computed[key]
 

@@ -138,3 +138,12 @@ def test_an_index_that_a_while_loop_keeps_in_range_is_not_clamped(limit, is_clam
     monkeypatch.setattr(scalar, "emit", lambda op, *rest: used.append(op) or real(op, *rest))
     assert check(fn, normal(50)).applied("kernel")
     assert ("clamp_index" in used) == is_clamped
+
+
+@pytest.mark.parametrize("index_shape", [(), (1,)])
+def test_a_lookup_by_streamed_indices_wraps_and_clamps(index_shape):
+    def total(table, indices):
+        return lax.scan(lambda h, i: (h / 2 + table[i].sum(),) * 2, 0.0, indices)[1]
+
+    indices = np.int32([0, -1, 6, -7, 7, -8, 2**31 - 1, -(2**31), 3]).reshape(-1, *index_shape)
+    assert check(total, normal(7), indices).applied("kernel")

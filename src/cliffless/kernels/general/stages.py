@@ -59,9 +59,7 @@ class StageWriter(Elements):
         )
 
     def load(self, place: Place, index: Index) -> Item:
-        buffer = place.buffer
-        loads = (ir.Load(Value(buffer.dtype), buffer, at) for at in place.addresses(index))
-        return ir.item_of([*map(self._append, loads)])
+        return ir.item_of([self._load(place.buffer, at) for at in place.addresses(index)])
 
     def store(
         self, place: Place, index: Index, item: Item, guard: ir.Operand | None = None
@@ -102,16 +100,16 @@ class StageWriter(Elements):
     def finish(self) -> ir.Stage:
         return ir.Stage(tuple(self._axes), tuple(self.statements))
 
-    def clamped(self, start: ir.Operand, last: int) -> Affine:
+    def clamped(self, start: ir.Operand, last: int, is_read: bool = False) -> Affine:
         counted = self._counted.get(start)
         if counted is not None and min(counted.bounds()) >= 0 and max(counted.bounds()) <= last:
             return counted
         plain = self._before_wrapping(start)
         if (known := self._ranges.get(plain)) and known[0] >= 0 and known[-1] <= last:
             return Affine.of(self.do.convert(plain, ir.INT64))
-        return super().clamped(start, last)
+        return super().clamped(start, last, is_read)
 
-    def windowed(self, access: Indexing, index: Index) -> Evaluation:
+    def windowed(self, access: Indexing, index: Index, is_read: bool = False) -> Evaluation:
         """For an index into the data: the operand's index, and the tests that it is in range."""
         along = [index[axis] for axis in access.index_axes]
         moved = [Affine()] * len(access.window)
@@ -123,7 +121,7 @@ class StageWriter(Elements):
         for component, axis in enumerate(access.indexed):
             start = yield access.indices, (*along, Affine(component))
             last = shape_of(access.operand)[axis] - access.window[axis]
-            moved[axis] += self.clamped(start, last)
+            moved[axis] += self.clamped(start, last, is_read and not access.drops)
             if access.drops:
                 limit = Constant(start.dtype, min(last, np.iinfo(start.dtype).max))
                 tests.append(self.do("is_index", start, self._before_wrapping(start), limit))
@@ -156,7 +154,7 @@ class StageWriter(Elements):
         return (yield from self._computed_element(eqn, atom, index))
 
     def _gathered(self, eqn: Eqn, index: Index) -> Evaluation:
-        moved, tests = yield from self.windowed(indexing_of(eqn), index)
+        moved, tests = yield from self.windowed(indexing_of(eqn), index, is_read=True)
         item, fill = (yield eqn.invars[0], moved), eqn.params["fill_value"]
         for test in tests:
             if fill is None or not is_number(eqn.outvars[0]):
