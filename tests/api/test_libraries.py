@@ -84,3 +84,8 @@ def test_a_mistake_is_raised_and_leaves_jax_as_it_was():
     with pytest.raises(AttributeError, match="nothing"):
         cliffless.cost(eqx.filter_jit(roll_out))(mlp(), X, "nothing")
     assert jax.jit(jnp.sin).lower(X).as_text()
+
+
+def test_a_trace_that_a_library_makes_only_for_shapes_is_passed_over():
+    mapped = eqx.filter_pmap(roll_out, in_axes=(None, 0))
+    assert cliffless.cost(mapped)(mlp(), jnp.ones((2, 4))).devices == 2

@@ -1,13 +1,13 @@
 """Reaching the `jax.jit` object inside a library's own jit, such as `equinox.filter_jit`.
 
 A library sets static arguments apart and threads its state through before it calls JAX. So its
-`lower` is called, and stopped where it first asks JAX to trace.
+`lower` is called, and stopped where it asks JAX to lower.
 """
 
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
@@ -78,6 +78,24 @@ def _mapped(change: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[Any, 
     return tuple(map(changed, args)), {name: changed(x) for name, x in kwargs.items()}
 
 
+class _Untraced:
+    """Stands for JAX's `Traced`, which a library may also want for its shapes alone."""
+
+    def __init__(self, trace: Callable[[], Any], inspect: Callable[[], Any]) -> None:
+        self._trace, self._inspect = trace, inspect
+
+    def lower(self, *_: Any, **__: Any) -> NoReturn:
+        _waiting.set(None)
+        raise _Inspected(self._inspect())
+
+    def __getattr__(self, name: str) -> Any:
+        token = _waiting.set(None)
+        try:
+            return getattr(self._trace(), name)
+        finally:
+            _waiting.reset(token)
+
+
 @functools.cache
 def _attach() -> None:
     trace = pjit.jit_trace
@@ -86,8 +104,9 @@ def _attach() -> None:
     def trace_hook(jitted: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (inspect := _waiting.get()) is None:
             return trace(jitted, *args, **kwargs)
-        _waiting.set(None)
-        raise _Inspected(inspect(jitted, args, kwargs))
+        return _Untraced(
+            lambda: trace(jitted, *args, **kwargs), lambda: inspect(jitted, args, kwargs)
+        )
 
     pjit.jit_trace = trace_hook  # type: ignore[assignment]
     jax.jit(lambda: None)  # making a jit is what puts `jit_trace` on their class
