@@ -3,6 +3,7 @@
 import gc
 import json
 import socket
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -209,6 +210,38 @@ def test_nothing_keeps_a_function_or_its_constants_alive(is_installed):
         cliffless.uninstall()
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+SCATTERED = """
+import ctypes, mmap
+from cliffless.kernels.cpu import host, loader
+from helpers import check, indrnn_args, indrnn_scan
+
+libc, load = ctypes.CDLL(None), loader._load
+libc.mmap.restype = ctypes.c_size_t
+
+def reserve(size):
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_long(0))
+
+def load_into_distant_pages(*args):
+    base = reserve(2**35)
+    for power in range(20, -1, -1):
+        while base < reserve(mmap.PAGESIZE << power) < 2**63:
+            pass
+    for number in range(1, 8):
+        libc.munmap(ctypes.c_void_p(base + number * 2**32), ctypes.c_size_t(mmap.PAGESIZE))
+    return load(*args)
+
+loader.check_loading(host.host())
+loader._load = load_into_distant_pages
+print(len(check(indrnn_scan, *indrnn_args()).applied("kernel")))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux places mappings")
+def test_a_kernel_loads_when_the_only_small_gaps_in_memory_are_far_apart():
+    assert run_python("-c", SCATTERED).stdout == "1\n"
 
 
 def test_loaded_kernels_are_bounded(monkeypatch):

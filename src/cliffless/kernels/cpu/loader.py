@@ -91,7 +91,8 @@ def _target_machine(host: Host) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    linker = binding.create_lljit_compiler()
+    # The other linker maps code and constants apart, and aborts if they land 2 GB from each other.
+    linker = binding.create_lljit_compiler(use_jit_link=True)
     linker._owned = True  # never disposed of: a kernel may still be running when Python exits
     return linker
 
