@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 
 import cliffless
 from benchmarks import gpt2
+from cliffless.compat.targets import compiler_options
 
 
 def shaped(*shape, dtype="float32"):
@@ -116,11 +117,11 @@ ROUTINES = {
 }
 
 
-def compiled_for(target, case, **compiler_options):
+def compiled_for(target, case, **options):
     from absent import spec
 
     specs = jax.tree.map(lambda each: spec(target, each.shape, each.dtype), case.shapes)
-    return jax.jit(case.fn).lower(*specs).compile(compiler_options)
+    return jax.jit(case.fn).lower(*specs).compile(compiler_options(target) | options)
 
 
 def assert_counts(cost, flops, tolerance=0.02):
@@ -141,12 +142,12 @@ def check_gpt2(target, scanned):
     return plain
 
 
-def check_declared_costs(compile_case):
+def check_declared_costs(compile_case, with_vector=True):
     """For functions of ordinary operations, which each compiler rewrites in its own way."""
     for fn, shapes in [
         (lambda x, w: jax.nn.relu(x @ w), DENSE[:2]),
         (lambda x, w: x @ w, [shaped(64, 8192), shaped(8192, 64)]),
-        (lambda x, w: x @ w, [shaped(512, 1024), shaped(1024)]),
+        *[(lambda x, w: x @ w, [shaped(512, 1024), shaped(1024)])] * with_vector,
         (lambda x, y: jax.nn.softmax(x / y), matrices(256, 256)),
         (layers, [shaped(64, 128), shaped(24, 128, 128)]),
         (convolve, PRODUCTS["convolution"].shapes),

@@ -9,10 +9,12 @@ from jax import lax
 
 import cliffless
 from benchmarks.programs.slices import unpack_triangles
+from cliffless.compat.targets import compiler_options
 
 
 def temporary_bytes(jit, fn, *specs):
-    return jit(fn).lower(*specs).compile().memory_analysis().temp_size_in_bytes
+    compiled = jit(fn).lower(*specs).compile(compiler_options("h100"))
+    return compiled.memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize(

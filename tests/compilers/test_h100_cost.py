@@ -29,6 +29,7 @@ from jax.experimental.pallas import triton
 import cliffless
 from cliffless.costs import library
 
+IS_BEFORE_0_12 = jax.__version_info__ < (0, 12)
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 RESULT = 512 * 768
 FP8 = [shaped(*each.shape, dtype="float8_e4m3fn") for each in DENSE[:2]] + [shaped()] * 3
@@ -79,7 +80,8 @@ def test_fused_epilogues(case, emitted, options):
 
 
 def test_declared_costs_survive():
-    check_declared_costs(partial(compiled_for, "h100"))
+    """JAX 0.11 drops the mark when it turns a product with a vector into a sum."""
+    check_declared_costs(partial(compiled_for, "h100"), with_vector=not IS_BEFORE_0_12)
 
 
 @pytest.mark.parametrize("scanned", [False, True])
@@ -142,10 +144,11 @@ def test_attention_in_a_sliding_window(is_causal):
     ("fn", "shapes", "flops"),
     [
         (jax.lax.linalg.cholesky_update, [shaped(64, 64), shaped(64)], 3 * 64**2),
-        (
+        pytest.param(
             partial(sparse.csr._csr_matmat, shape=(64, 64)),
             [shaped(500), shaped(500, dtype="int32"), shaped(65, dtype="int32"), shaped(64, 8)],
             2 * 500 * 8,
+            marks=pytest.mark.skipif(IS_BEFORE_0_12, reason="lowering it needs a device"),
         ),
     ],
     ids=["cholesky_update", "sparse product"],

@@ -8,14 +8,13 @@ import sys
 import time
 from pathlib import Path
 
-import jax
 from jax._src import compiler
 from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 
 from cliffless.compat.lowered import peak_bytes
-from cliffless.compat.targets import devices_of
+from cliffless.compat.targets import compiler_options, devices_of
 
 _LONGEST_MESSAGE = 1500  # the compiler's first lines name the cause, and a dump may follow
 
@@ -26,9 +25,8 @@ def main(target: str, count: str, module: str, result: str) -> None:
         num_replicas=1,
         num_partitions=len(devices),
         device_assignment=[[device.id for device in devices]],
+        env_options_overrides=compiler_options(target) or None,
     )
-    if target == "h100" and jax.__version_info__ < (0, 12):  # CUB would ask a real device
-        options.env_option_overrides = [("xla_gpu_enable_cub_radix_sort", False)]
     parsed = ir.Module.parse(Path(module).read_bytes(), mlir.make_ir_context())
     started = time.perf_counter()
     executable = devices[0].client.compile(parsed, xla_client.DeviceList(tuple(devices)), options)
