@@ -1,28 +1,39 @@
 """Each way in which a general loop can be laid out, whatever the cost model would choose.
 
-Without a GPU, the GPU's run in `emulator`. With `TEST_ON_GPU=1` they run on the device.
+`GPU_TESTS_ON` says where the GPU's go. Unless it is "emulator", the CPU's are left out.
+
+    emulator   The default. They run on the host, and need nothing of NVIDIA's.
+    device     They run on the GPU.
+    rehearsal  All goes as on a device, up to the launch, which the emulator takes.
+    assembler  The kernels that a device would get are assembled, and nothing runs.
 """
 
 import contextlib
 import math
 import os
 import sys
-from dataclasses import replace
 from unittest import mock
 
-import emulator
+import helpers
 import pytest
-from helpers import check
 
+import cliffless
+from benchmarks.gpu_check import emulator
+from cliffless.api.explain import observed
 from cliffless.compat.gpus import Gpu
-from cliffless.passes import pipeline
 from cliffless.passes.kernel import general, gpu, gpu_call, slow_maths
 
-ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
-CPU = [] if ON_GPU else ["cpu, vectors along arrays", "cpu, vectors along lanes"]
-GPU = ["gpu, threads", "gpu, blocks"] if ON_GPU or sys.platform == "linux" else []
+TESTS_ON = os.environ.get("GPU_TESTS_ON", "emulator")
+if TESTS_ON not in ("emulator", "device", "rehearsal", "assembler"):
+    raise pytest.UsageError(f"GPU_TESTS_ON cannot be {TESTS_ON!r}: see {__file__}")
+RUNS, IS_EMULATED = TESTS_ON != "assembler", TESTS_ON in ("emulator", "rehearsal")
+
+CPU = ["cpu, vectors along arrays", "cpu, vectors along lanes"] * (TESTS_ON == "emulator")
+GPU = ["gpu, threads", "gpu, blocks"] * (sys.platform == "linux" or not IS_EMULATED)
 
 on_each_backend = pytest.mark.parametrize("backend", CPU + GPU)
+needs_gpu_backend = pytest.mark.skipif(not GPU, reason="the emulator needs POSIX barriers")
+on_the_host = pytest.mark.skipif(not CPU, reason="this is about the CPU or the emulator")
 
 
 def whatever_the_maths():
@@ -31,20 +42,22 @@ def whatever_the_maths():
 
 @contextlib.contextmanager
 def as_gpu():
-    """Inside it, programs get the kernels that an H100 would."""
-    if ON_GPU:
+    """Inside it, programs get the kernels that an H100 would. A device's get them anyway."""
+    with contextlib.ExitStack() as stack:
+        if TESTS_ON in ("emulator", "assembler"):
+            stack.enter_context(emulator.targeting(Gpu(90)))
+        if TESTS_ON == "emulator":
+            stack.enter_context(mock.patch.object(gpu_call, "launch", emulator.launch))
         yield
-        return
-    real = pipeline.program_context
 
-    def context(*args):
-        return replace(real(*args), platform="gpu", gpu=Gpu(90))
 
-    with (
-        mock.patch.object(pipeline, "program_context", context),
-        mock.patch.object(gpu_call, "launch", emulator.launch),
-    ):
-        yield
+def check(fn, *args, exact=False, eager=False, **options):
+    """As `helpers.check`, but where nothing runs it only lowers."""
+    if RUNS:
+        return helpers.check(fn, *args, exact=exact, eager=eager, **options)
+    jitted, reports = observed(cliffless.jit(fn, strict=True, **options))
+    lowered = jitted.lower(*args)
+    return helpers.Outcome(reports[-1].findings, lowered, None)
 
 
 @contextlib.contextmanager
@@ -62,7 +75,7 @@ def forced(backend):
 
     def seconds(layout):
         is_wanted = (layout.team == 1) == backend.endswith("threads")
-        is_emulated_slowly = not ON_GPU and layout.team > 1 and layout.lanes * layout.team > 2048
+        is_emulated_slowly = IS_EMULATED and layout.team > 1 and layout.lanes * layout.team > 2048
         order = 100 * (not is_wanted) + 200 * is_emulated_slowly - math.log(layout.lanes)
         return 1e-15 * (order + abs(layout.team - 128) / 1000)
 

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import zlib
 from collections import Counter
@@ -6,12 +7,14 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks.gpu_check import device, emulator
 from cliffless.compat.targets import OFFLINE_ENVIRONMENT
 from cliffless.kernels.cpu import loader
+from cliffless.passes.kernel.self_check import check_device
 from cliffless.passes.pipeline import Pipeline
 
 pytest.register_assert_rewrite("costed", "backends", "modules")
-if os.environ.get("TEST_ON_GPU"):  # `make gpu-check`
+if os.environ.get("GPU_TESTS_ON") == "device":  # see `backends`
     jax.config.update("jax_default_matmul_precision", "highest")
 else:
     os.environ.update(OFFLINE_ENVIRONMENT)
@@ -46,6 +49,17 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def strict_mode(monkeypatch):
     monkeypatch.setenv("CLIFFLESS", "strict")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def gpu_device():
+    """Its self-check comes first, or it would launch inside some test, among that test's mocks."""
+    if (target := os.environ.get("GPU_TESTS_ON")) not in ("device", "rehearsal"):
+        yield
+        return
+    with emulator.as_device() if target == "rehearsal" else contextlib.nullcontext():
+        check_device(device.current(rehearse=target == "rehearsal"))
+        yield
 
 
 @pytest.fixture

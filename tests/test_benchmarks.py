@@ -69,15 +69,9 @@ def test_largest_difference_does_not_hide_nan():
     assert largest_difference(values, np.array([0, np.inf, 1])) == np.inf
 
 
-def test_the_sweep_and_the_gpus_benchmark_run_on_any_device():
-    assert (
-        "geometric mean"
-        in run_python("-m", "benchmarks.sweep", "lorenz[5]", "--seconds", "0").stdout
-    )
-    done = run_python(
-        "-m", "benchmarks.gpu_loops", "loop_searchsorted", "--seconds", "0", "--no-unrolled"
-    )
-    assert "Pallas" in done.stdout
+def test_the_sweep_runs_on_any_device():
+    done = run_python("-m", "benchmarks.sweep", "lorenz[5]", "--seconds", "0")
+    assert "geometric mean" in done.stdout
 
 
 def test_the_value_ranges_are_each_timed():

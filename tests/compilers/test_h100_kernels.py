@@ -1,6 +1,7 @@
 """Generated kernels through NVIDIA's assembler and XLA's real GPU compiler. Nothing is run."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,16 @@ from jax import lax
 
 import cliffless
 from benchmarks import bodies
+from benchmarks.gpu_check.launch_counts import launch_counts
+from benchmarks.gpu_check.peers import pallas_indrnn
 from benchmarks.programs import PROGRAMS
+from cliffless.compat.gpus import Gpu, driver_version
+from cliffless.compat.targets import tracing_for
 from cliffless.kernels import scalar
 from cliffless.kernels.gpu import toolkit
-from cliffless.passes.kernel import gpu_call
+from cliffless.passes.kernel import gpu, gpu_call, probes
 
+KERNEL_NAME = r"cliffless_[0-9a-f]{16}"
 NAMES = [
     "loop_indrnn",
     "unrolled_indrnn",
@@ -66,7 +72,7 @@ def test_each_loop_is_one_launch_without_spills(name, launched, tmp_path):
         lowered(*make()).compile(compiler_options={"xla_dump_to": str(tmp_path)})
     (launches,) = (path.read_text() for path in tmp_path.glob("*thunk_sequence.txt"))
     assert "kWhile" not in launches
-    assert len(re.findall(r"kernel=cliffless_", launches)) == len(launched) == loops
+    assert len(re.findall(KERNEL_NAME, launches)) == len(launched) == loops
     for layout in launched:
         assert_no_spills(layout)
 
@@ -120,6 +126,77 @@ def test_the_gradient_of_a_flax_rnn_has_no_loop(cell, hidden, launched):
     assert " while(" not in lowered(slopes, (params, xs)).compile().as_text()
     for layout in launched:
         assert_no_spills(layout)
+
+
+def test_a_block_takes_over_when_a_threads_registers_are_too_few(launched, monkeypatch):
+    monkeypatch.setattr(gpu, "seconds_of", lambda layout: 1e-12 * layout.team)
+    assert gpu_call.TARGET in lowered(*bodies.gru(20, 3, steps=11)).as_text()
+    assert launched[0].team == 1
+    assert launched[-1].team > 1
+    assert_no_spills(launched[-1])
+
+
+def roundings(ptx):
+    """The kinds of float instruction that round. Without `.rn`, a `mul` may be fused."""
+    return set(re.findall(r"\b(?:fma|mul|div|rcp|sqrt|rsqrt|ex2|lg2)\.[\w.]*f(?:32|64)", ptx))
+
+
+def constants(ptx):
+    return {int(bits, 16) & 0x7FFFFFFF for bits in re.findall(r"\b0f(\w{8})", ptx)}
+
+
+FORMS = {
+    **{name: getattr(lax, name) for name in ("sqrt", "rsqrt", "tanh", "erf", "exp", "log", "sin")},
+    "div": lambda x: x / (x + 3),
+    "multiply and add": lambda x: x * x + 3,
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", FORMS)
+def test_arithmetic_has_xlas_instructions_and_constants(name, dtype, launched, tmp_path, x64):
+    dump = {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": ".*"}
+    jax.jit(FORMS[name]).lower(spec("h100", (33,), dtype)).compile(compiler_options=dump)
+    stock = "".join(file.read_text() for file in tmp_path.glob("*.ptx"))
+    lowered(lambda x: lax.map(FORMS[name], x), [np.zeros((99, 33), dtype)])
+    ours = gpu_call.assembled(*launched, 90)[0].text
+    assert roundings(ours) == roundings(stock) != set()
+    if dtype == "float32" and name in ("tanh", "erf"):  # the others' are libdevice's
+        assert constants(ours) == constants(stock)
+
+
+def test_the_self_check_launches_alone_and_from_a_graph(launched, tmp_path):
+    given = jax.tree.map(lambda x: spec("h100", x.shape, x.dtype), probes.inputs(0))
+    for rounds, program in probes.programs(Gpu(90)).items():
+        folder = tmp_path / str(rounds)
+        program.lower(given).compile(compiler_options={"xla_dump_to": str(folder)})
+        # The second file, which is after XLA has formed graphs, exists only if it has.
+        thunks = max(folder.glob("*thunk_sequence*.txt")).read_text()
+        assert len(re.findall(KERNEL_NAME, thunks)) == 2 * rounds
+        assert ("kCommandBuffer" in thunks) == (rounds == max(probes.ROUNDS))
+    for layout in launched:
+        assert_no_spills(layout)
+
+
+def test_the_plugin_tells_the_drivers_version():
+    assert isinstance(driver_version(), int)
+
+
+@pytest.mark.parametrize("jit", [jax.jit, cliffless.jit])
+def test_launches_are_counted_as_xla_lists_them(jit, tmp_path):
+    fn, args = bodies.gru(32, 4, steps=50)
+    specs = jax.tree.map(lambda x: spec("h100", x.shape, x.dtype), args)
+    compiled = jit(fn).lower(*specs).compile(compiler_options={"xla_dump_to": str(tmp_path)})
+    (thunks,) = (path.read_text() for path in tmp_path.glob("*thunk_sequence.txt"))
+    indents = re.findall(r"^( *)\d+: k(?!While|Async|DynamicSlice|Sequential)", thunks, re.M)
+    assert launch_counts(compiled)["total"] == sum(50 if each else 1 for each in indents)
+
+
+def test_the_pallas_peer_compiles():
+    with tracing_for("h100"):
+        peer = jax.jit(partial(pallas_indrnn, interpret=False))
+        compiled = peer.lower(spec("h100", (1000, 32, 128)), spec("h100", (128,))).compile()
+    assert launch_counts(compiled) == {"total": 1, "loops": []}
 
 
 def test_the_assembler_refuses_what_xla_would_accept():

@@ -6,16 +6,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax._src import lib
 
 _CAPABILITY_WHEN_UNKNOWN = 80
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """`capability` is 90 for 9.0. `device` is None if the program is only compiled here."""
+    """A target. The last two are None if the program is only compiled here.
+
+    Attributes:
+        capability: 90 for 9.0.
+        device: One that this process can run on.
+        driver: The newest CUDA that its driver supports, as 12080 for 12.8.
+    """
 
     capability: int
     device: Any = None
+    driver: int | None = None
 
 
 def gpu_for(platforms: Sequence[str], backend: Any, devices: Sequence[Any] | None) -> Gpu | None:
@@ -34,4 +42,9 @@ def gpu_for(platforms: Sequence[str], backend: Any, devices: Sequence[Any] | Non
     capability = min(int(match[1] + match[2]) for match in found if match)
     if backend.runtime_type == "compile_only_runtime":
         return Gpu(capability)
-    return Gpu(capability, backend.local_devices()[0])
+    return Gpu(capability, backend.local_devices()[0], driver_version())
+
+
+def driver_version() -> int | None:
+    """As `Gpu.driver`. None without JAX's CUDA plugin, and 0 without a driver."""
+    return None if lib.cuda_versions is None else lib.cuda_versions.cuda_driver_get_version()

@@ -55,5 +55,9 @@ class Declined(Exception):
     """
 
 
+class DeviceLost(RuntimeError):
+    """A test kernel left the device unusable, so not even stock's program can run."""
+
+
 class CliffWarning(UserWarning):
     """cliffless met a fault of its own and left the program as stock JAX would run it."""

@@ -74,6 +74,11 @@ class Scalars:
             raise Declined(f"kernels do not support `{op}` of complex numbers")
         return complexes.OPERATIONS[op](self, first, *rest)
 
+    def term(self, x: Any, y: Any) -> Any:
+        """x × y, which every target may fuse with the add that follows, as XLA's products do."""
+        is_real = not isinstance(x, Pair) and x.dtype in FLOATS
+        return self("fusable_mul" if is_real else "mul", x, y)
+
     def convert(self, x: Any, dtype: np.dtype) -> Any:
         if dtype.kind == "c":
             parts = x if isinstance(x, Pair) else (x, Constant(x.dtype, 0))
@@ -149,7 +154,7 @@ def _pow(do: Scalars, x: Item, y: Item) -> Item:
 
 
 def _polynomial(do: Scalars, x: Item, *terms: Item, **_: Any) -> Item:
-    return functools.reduce(lambda total, term: do("add", do("mul", total, x), term), terms[::-1])
+    return functools.reduce(lambda total, term: do("add", do.term(total, x), term), terms[::-1])
 
 
 def _conjugate(do: Scalars, x: Item, **_: Any) -> Item:
@@ -199,7 +204,7 @@ _COMPOSITES: dict[str, Callable[..., Item]] = {
     "max": _max,
     "min": _min,
     "polynomial": _polynomial,
-    "fmuladd": lambda do, x, y, z: do("add", do("mul", x, y), z),
+    "fmuladd": lambda do, x, y, z: do("add", do.term(x, y), z),
     "complex": lambda do, x, y: Pair(x, y),
     "conj": _conjugate,
     "add": _add,

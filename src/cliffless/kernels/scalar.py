@@ -19,7 +19,7 @@ _IS_X86 = platform.machine() == "x86_64"
 def _arithmetic(instruction: str, on_booleans: str) -> Callable[[Vector, Vector], Vector]:
     def emit(x: Vector, y: Vector) -> Vector:
         if x.is_float:
-            return x.binary(f"f{instruction}", y, "contract")  # XLA fuses multiply-adds too
+            return x.binary(f"f{instruction}", y, "contract")  # XLA fuses them too, on a CPU
         return x.binary(on_booleans if x.dtype == BOOL else instruction, y)
 
     return emit
@@ -159,6 +159,7 @@ EMITTERS: dict[str, Callable[..., Vector]] = {
     "add": _arithmetic("add", "or_"),
     "sub": _arithmetic("sub", "xor"),
     "mul": _arithmetic("mul", "and_"),
+    "fusable_mul": _arithmetic("mul", "and_"),
     "div": lambda x, y: x / y if x.is_float else _divide_integers("div", x, y, -1),
     "rem": lambda x, y: x.libm("fmod", y) if x.is_float else _divide_integers("rem", x, y, x),
     "fma": Vector.fma,

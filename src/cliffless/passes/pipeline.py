@@ -16,7 +16,7 @@ from cliffless.compat.tags import Lowering
 from cliffless.costs.kernels import with_pallas_marks
 from cliffless.ir.atoms import bytes_of, shape_of
 from cliffless.ir.context import platform_among, program_context
-from cliffless.ir.findings import CliffWarning, Declined, Finding
+from cliffless.ir.findings import CliffWarning, Declined, DeviceLost, Finding
 from cliffless.ir.primitives import PALLAS_KERNELS
 from cliffless.ir.sources import UNKNOWN_SOURCE, source_of
 from cliffless.ir.walk import Pass, apply_everywhere, held_jaxprs
@@ -82,7 +82,7 @@ class Pipeline:
         return rolled
 
     def failed(self, stage: str, error: Exception) -> None:
-        if self.strict:
+        if self.strict or isinstance(error, DeviceLost):
             raise error
         warnings.warn(
             f"cliffless: {stage} failed and was skipped ({type(error).__name__}: {error}). "

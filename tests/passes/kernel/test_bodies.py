@@ -12,7 +12,7 @@ from jax import lax
 
 from cliffless.kernels.ir import BFLOAT16
 
-pytestmark = on_each_backend
+pytestmark = [on_each_backend, pytest.mark.on_device]
 
 STEPS, LANES = 9, 3
 

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import fires, on_each_backend
+from backends import RUNS, fires, on_each_backend
 from helpers import normal
 from jax import lax
 
 from benchmarks import bodies
 from benchmarks.programs import general
 
-pytestmark = on_each_backend
+pytestmark = [on_each_backend, pytest.mark.on_device]
 
 
 def numbers(*shape):
@@ -113,7 +113,10 @@ def test_a_donated_carry_is_not_copied(backend):
     def fn(table, positions):
         return lax.scan(lambda t, i: (t.at[i].add(t[i - 1]), None), table, positions)[0]
 
-    assert fires(backend, fn, numbers(40_000), numbers(12), donate_argnums=0).temporary_bytes < 9999
+    outcome = fires(backend, fn, numbers(40_000), numbers(12), donate_argnums=0)
+    assert "output_operand_alias" in outcome.lowered.as_text()
+    if RUNS:
+        assert outcome.temporary_bytes < 9999
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,25 @@
-"""The GPU's layouts, limits and self-check. Without a device, kernels run in `emulator`."""
+"""The GPU's layouts, limits and arithmetic. Without a device, kernels run in the emulator."""
 
-import warnings
 from dataclasses import replace
 
-import emulator
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import GPU, ON_GPU, as_gpu, fires
-from helpers import check, indrnn, indrnn_args, indrnn_scan, normal
+from backends import CPU, RUNS, as_gpu, check, fires, needs_gpu_backend, on_the_host
+from helpers import indrnn, indrnn_args, indrnn_scan, normal
 from jax import lax
 
 import cliffless
 from benchmarks import bodies
+from benchmarks.gpu_check import emulator
 from cliffless.api.explain import observed
 from cliffless.compat.gpus import Gpu, gpu_for
-from cliffless.ir.findings import Declined
 from cliffless.kernels import ir
 from cliffless.kernels.gpu import layouts, ptx, toolkit
-from cliffless.passes.kernel import gpu, gpu_call, self_check
+from cliffless.passes.kernel import gpu, gpu_call
 
-pytestmark = pytest.mark.skipif(not GPU, reason="the emulator needs POSIX barriers")
-emulated = pytest.mark.skipif(ON_GPU, reason="this is about the emulator")
+pytestmark = [pytest.mark.on_device, needs_gpu_backend]
 
 
 def details(fn, *args, kind="kernel", **options):
@@ -34,10 +31,8 @@ def details(fn, *args, kind="kernel", **options):
 @pytest.fixture
 def launched(monkeypatch):
     """The layouts that were compiled."""
-    seen, (module, real) = (
-        [],
-        (gpu_call, gpu_call.launch) if ON_GPU else (emulator, emulator.launch),
-    )
+    seen, module = [], emulator if CPU else gpu_call
+    real = module.launch
     monkeypatch.setattr(
         module, "launch", lambda layout, target: seen.append(layout) or real(layout, target)
     )
@@ -88,7 +83,7 @@ def rotating(state, rows):
     return lax.scan(lambda h, x: (jnp.roll(h, 67) * 3 + x + h.sum(), None), state, rows)[0]
 
 
-@emulated
+@on_the_host
 @pytest.mark.parametrize("removed", [0, 1])
 def test_the_emulator_fails_when_a_barrier_is_removed(removed, monkeypatch):
     def mirroring(state, other):
@@ -164,7 +159,8 @@ def test_declines_without_libdevice_or_with_many_spills(monkeypatch):
     for cache in (ptx._library, ptx._compile):
         cache.cache_clear()
     monkeypatch.setattr(toolkit, "libdevice", lambda: None)
-    assert "libdevice" in lowered_for_cuda(indrnn_scan, *indrnn_args())[1]
+    assert "libdevice" in lowered_for_cuda(lambda x: lax.map(jnp.sin, x), normal(9, 9))[1]
+    assert "applied" in lowered_for_cuda(indrnn_scan, *indrnn_args())[1]
     monkeypatch.setattr(toolkit, "assemble", lambda *_: toolkit.Usage(255, 4000, 4000))
     assert "registers" in lowered_for_cuda(rotating, normal(9), normal(9, 9))[1]
 
@@ -184,33 +180,74 @@ def test_the_capability_comes_from_the_devices():
     assert gpu_for(("cuda", "cpu"), Backend(), [Device("9.0")]) is None
 
 
-@pytest.fixture
-def unchecked(monkeypatch):
-    monkeypatch.setattr(self_check, "_faults", {})
-    return Gpu(80, jax.devices()[0])
+@on_the_host
+@pytest.mark.parametrize(
+    ("capability", "header"), [(75, "6.3 75"), (86, "7.0 80"), (120, "7.8 90")]
+)
+def test_ptx_has_the_oldest_version_that_knows_its_architecture(capability, header):
+    with emulator.targeting(Gpu(capability)):
+        text = cliffless.jit(lambda x: rotating(x[0], x)).lower(normal(9, 9)).as_text()
+    assert r".version {}\0A.target sm_{}\0A".format(*header.split()) in text
 
 
-def test_the_self_check_passes_and_runs_once(unchecked, launched):
-    with as_gpu(), jax.checking_leaks():
-        jax.jit(lambda: self_check.check_device(unchecked))()
-        self_check.check_device(unchecked)
-        self_check.check_device(Gpu(90))
-    (layout,) = launched
-    assert layout.team > 32
-    assert layout.blocks > 1
-    assert layout.shared_bytes
-    assert layout.kernel.aliases
+def spilling(monkeypatch, does_it):
+    """Makes the assembler say so of some layouts. Returns a list of those that it is given."""
+    tried, module = [], emulator if CPU else gpu_call
+    real = module.launch
+
+    def launch(layout, target):
+        tried.append(layout)
+        if does_it(layout):
+            raise gpu_call.Spills("a step does not fit in the registers")
+        return real(layout, target)
+
+    monkeypatch.setattr(module, "launch", launch)
+    return tried
 
 
-@emulated
-@pytest.mark.parametrize("fault", ["failed", "wrong answer"])
-def test_a_failed_self_check_turns_kernels_off_with_one_warning(fault, unchecked, monkeypatch):
-    if fault == "wrong answer":  # otherwise the CPU is asked to launch PTX
-        monkeypatch.setattr(gpu_call, "launch", emulator.launch)
-        monkeypatch.setattr(layouts, "with_barriers", lambda body, _: body)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            with pytest.raises(Declined, match=fault):
-                self_check.check_device(unchecked)
-    assert [warning.category for warning in caught] == [cliffless.CliffWarning]
+def test_the_next_layout_is_tried_when_the_best_spills(monkeypatch):
+    tried = spilling(monkeypatch, lambda layout: layout.team == 1)
+    fn, args = bodies.gru(6, 3, steps=9)
+    assert "a block of" in fires("gpu, threads", fn, *args).applied("kernel")[0].detail
+    assert tried[0].team == 1
+
+
+def test_a_slower_layout_is_not_tried_if_xla_would_beat_it(monkeypatch):
+    tried = spilling(monkeypatch, lambda _: True)
+    monkeypatch.setattr(gpu, "seconds_of", lambda layout: 0 if layout.team == 1 else 1)
+    assert "registers" in details(rotating, normal(9), normal(9, 9))
+    assert [layout.team for layout in tried] == [1]
+
+
+def test_the_search_for_a_layout_that_fits_has_a_budget(monkeypatch):
+    tried = spilling(monkeypatch, lambda _: True)
+    monkeypatch.setattr(gpu, "seconds_of", lambda _: 0)
+    assert "registers" in details(jax.vmap(rotating), normal(2, 600), normal(2, 9, 600))
+    assert len(tried) == gpu._MOST_TRIES
+
+
+@pytest.mark.skipif(not RUNS, reason="this is about results")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_multiply_is_not_fused_with_an_add(dtype, x64):
+    """XLA's is not either. A fused one leaves the rounding error of `b * b`, of either sign."""
+    a = normal(9, 64, dtype=dtype)
+    with as_gpu():
+        gaps = cliffless.jit(lambda *xs: lax.map(lambda x: x[0] * x[0] - x[1] * x[1], xs))(a, a)
+    assert not np.any(gaps)
+
+
+def test_the_terms_of_a_product_are_fused():
+    def fn(matrix, xs):
+        return lax.scan(lambda h, x: (matrix @ h + x, None), xs[0], xs)[0]
+
+    assert "fma.rn.f32" in lowered_for_cuda(fn, normal(12, 12), normal(99, 12))[0]
+
+
+@pytest.mark.parametrize("name", ["tanh", "erf", "sqrt", "rsqrt", "reciprocal"])
+def test_float32_functions_over_their_whole_range(name):
+    magnitudes = [*np.logspace(-30, 30, 300), *np.linspace(0, 10, 1697), np.inf, np.nan, 4e-4]
+    x = np.float32([magnitudes, np.negative(magnitudes)]).reshape(8, -1)
+    function = getattr(lax, name)
+    outcome = fires("gpu, threads", lambda x: lax.map(function, x), x)
+    if RUNS:
+        np.testing.assert_allclose(outcome.compiled(x), function(x), rtol=1e-6)

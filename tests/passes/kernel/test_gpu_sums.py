@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import GPU, as_gpu
-from helpers import assert_same, check, normal
+from backends import as_gpu, check, needs_gpu_backend
+from helpers import assert_same, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -20,7 +20,7 @@ from cliffless.kernels.general import control
 from cliffless.passes.kernel import fission, gpu, surroundings
 from cliffless.passes.kernel.sums import Step
 
-pytestmark = pytest.mark.skipif(not GPU, reason="the emulator needs POSIX barriers")
+pytestmark = [pytest.mark.on_device, needs_gpu_backend]
 APART = "for the sums over its lanes"
 
 
@@ -52,14 +52,14 @@ def lstm(hidden, batch, steps=9):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """The emulator is slow at the sizes from which one block is too few."""
-    real = gpu._fastest
+    real = gpu.shortlist
 
     def only_without_sums(loop, *rest):
         if (step := Step(Scan(loop))).summed and step.main:
             raise Declined("too slow")
         return real(loop, *rest)
 
-    monkeypatch.setattr(gpu, "_fastest", only_without_sums)
+    monkeypatch.setattr(gpu, "shortlist", only_without_sums)
     monkeypatch.setattr(gpu, "_MARGIN", 0.01)
 
 

@@ -1,13 +1,17 @@
 """Small factorisations and solves, in kernels and in XLA's own loops."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import CPU, GPU, fires
+from backends import CPU, GPU, fires, on_the_host
 from helpers import check, normal
 from jax import lax
 from jax.lax import linalg
+
+pytestmark = pytest.mark.on_device
 
 FORMS = [*CPU[:1], *GPU, *["xla"] * bool(CPU)]
 
@@ -21,7 +25,7 @@ def mapped(form, step, *sequences):
     else:
         outcome = fires(form, loop, *sequences)
     assert outcome.applied("small_ops")
-    assert "lapack" not in outcome.lowered.as_text()
+    assert not re.search("lapack|cusolver|triangular_solve", outcome.lowered.as_text())
 
 
 def regular(side, dtype=np.float32):
@@ -107,6 +111,7 @@ def test_under_grad_and_vmap(form):
     mapped(form, jax.vmap(jax.grad(loss, (0, 1)), (None, 0)), regular(2), normal(8, 3, 2))
 
 
+@on_the_host
 def test_a_large_matrix_that_meets_one_vector_is_not_copied():
     def iterate(a, x):
         return jax.lax.scan(lambda x, _: (jnp.tanh(a @ x), None), x, length=9)[0]
@@ -117,6 +122,7 @@ def test_a_large_matrix_that_meets_one_vector_is_not_copied():
     assert outcome.temporary_bytes < a.nbytes / 4
 
 
+@on_the_host
 def test_gmres_reads_its_basis_by_rows_in_an_inner_while():
     def solve(a, b):
         return jax.scipy.sparse.linalg.gmres(a, b, restart=16, maxiter=1)[0]

@@ -5,7 +5,8 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-from backends import CPU, GPU, forced, on_each_backend
+import pytest
+from backends import CPU, GPU, RUNS, fires, forced, on_each_backend
 from helpers import assert_same
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,8 @@ from jax import lax
 
 import cliffless
 from cliffless.api.explain import observed
+
+pytestmark = pytest.mark.on_device
 
 
 def fitted(x, like):
@@ -122,14 +125,17 @@ def test_random_bodies(backend, shapes, operations, results, length, reverse, la
     program = jax.vmap(fn, axes) if lanes else fn
     jitted, reports = observed(cliffless.jit(program, disable=["reroll", "batched_slice"]))
     with forced(backend):
-        result = jitted(*args)
+        lowered = jitted.lower(*args)
+    first_finding = reports[0].findings[0]
+    assert first_finding.applied or re.search("large|memory|fuses", first_finding.detail)
+    if not RUNS:
+        return
+    result = lowered.compile()(*args)
     try:
         assert_same(result, jax.jit(program)(*args))
     except AssertionError:  # XLA can overwrite an array that it still has to read
         with jax.disable_jit():
             assert_same(result, program(*map(jnp.asarray, args)))
-    first_finding = reports[0].findings[0]
-    assert first_finding.applied or re.search("large|memory|fuses", first_finding.detail)
 
 
 @on_each_backend
@@ -141,7 +147,7 @@ def test_an_update_from_an_overlapping_part_of_the_same_array(backend):
 
         return lax.scan(step, 0, rows)[1]
 
-    with forced(backend):
-        assert (
-            cliffless.jit(fn)(np.array([[-5, -4, 7]] * 8, np.int32)).tolist() == [[-5, -5, -4]] * 8
-        )
+    rows = np.array([[-5, -4, 7]] * 8, np.int32)
+    outcome = fires(backend, fn, rows, eager=True)
+    if RUNS:
+        assert outcome.compiled(rows).tolist() == [[-5, -5, -4]] * 8

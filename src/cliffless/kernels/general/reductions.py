@@ -152,7 +152,7 @@ def product(memory: Memory, eqn: Eqn) -> None:
                 factor, _merged(tuple(index[kept[a]] for a in sorted(kept)), axes, at)
             )
             values.append(writer.do.convert(item, _accumulator(result)))
-        return writer.do("mul", *values)
+        return writer.do.term(*values)
 
     extents = tuple(shape_of(eqn.invars[0])[axis] for axis in summed[0])
     last = max((axis for axis, size in enumerate(shape) if size > 1), default=None)

@@ -1,7 +1,8 @@
 """A layout as LLVM IR for one thread.
 
 The module names no target. It has one function, `thread(shared, thread, block, *buffers)`, and
-calls `barrier()` and NVIDIA's maths library. `ptx` wraps it for a GPU, and the tests for the host.
+calls `barrier()`, NVIDIA's maths library and a few of its instructions. `ptx` wraps it for a GPU,
+and the emulator for the host.
 """
 
 import math
@@ -13,6 +14,7 @@ from llvmlite import ir as llvm
 from cliffless.kernels import ir
 from cliffless.kernels.general import workspace
 from cliffless.kernels.general.emitter import GroupEmitter, Starts, TileEmitter
+from cliffless.kernels.gpu import maths
 from cliffless.kernels.gpu.layout import SCALAR, Layout
 from cliffless.kernels.vectors import I64, POINTER, VOID, Code, Vector, unravel
 
@@ -20,16 +22,12 @@ THREAD, BARRIER, LIBRARY_PREFIX = "thread", "barrier", "__nv_"
 _TERMS_PER_TRIP = 16
 
 
-def _library(name: str) -> Callable[[Vector], Vector]:
-    return lambda x: x.libm(name)
-
-
 class _GpuCode(Code):
-    """The maths is the library's, as XLA's is, and keeps denormals. Branches are costly."""
+    """Writes XLA's arithmetic, which keeps denormals, and selects where a CPU would branch."""
 
     library_prefix = LIBRARY_PREFIX
     own_emitters: ClassVar[Mapping[str, Callable[..., Vector]]] = {
-        **{f: _library(f) for f in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf")},
+        **maths.FORMS,
         "max": lambda x, y: x.extremum("max", y),
         "min": lambda x, y: x.extremum("min", y),
         "clamp_index": lambda x, _, last: x.at_least(0).at_most(last),

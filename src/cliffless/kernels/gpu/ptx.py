@@ -14,8 +14,28 @@ from cliffless.kernels.llvm import binding, optimise
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _HEADER = ".address_size 64"  # its last line
-_ARCHITECTURES = 75, 80, 90  # the driver compiles PTX for any later device too
-OLDEST_CAPABILITY = _ARCHITECTURES[0]
+
+
+class Architecture(NamedTuple):
+    """What PTX is written for. The driver compiles it for any later device too.
+
+    Attributes:
+        capability: 90 for 9.0.
+        ptx_version: 78 for 7.8. It is the first that knows the architecture.
+        oldest_driver: The first that reads this version, as 11080 for CUDA 11.8.
+    """
+
+    capability: int
+    ptx_version: int
+    oldest_driver: int
+
+
+_ARCHITECTURES = (
+    Architecture(75, 63, 10000),
+    Architecture(80, 70, 11000),
+    Architecture(90, 78, 11080),
+)
+OLDEST_CAPABILITY = _ARCHITECTURES[0].capability
 
 _lock = threading.Lock()
 
@@ -23,12 +43,15 @@ _lock = threading.Lock()
 class Ptx(NamedTuple):
     name: str
     text: str
-    architecture: int
+    capability: int
+
+
+def architecture_for(capability: int) -> Architecture:
+    return max(each for each in _ARCHITECTURES if each.capability <= capability)
 
 
 def compile_ptx(layout: Layout, capability: int) -> Ptx:
-    architecture = max(each for each in _ARCHITECTURES if each <= capability)
-    ptx = _compile(thread_module(layout), _entry_module(layout), architecture)
+    ptx = _compile(thread_module(layout), _entry_module(layout), architecture_for(capability))
     if layout.keeps_loops:
         return ptx._replace(text=ptx.text.replace(_HEADER, f'{_HEADER}\n.pragma "nounroll";', 1))
     return ptx
@@ -72,7 +95,7 @@ attributes #0 = {{ "nvvm.maxntid"="{layout.threads}" "nvvm.minctasm"="1" }}
 
 
 @functools.lru_cache(maxsize=64)
-def _compile(thread_text: str, entry_text: str, architecture: int) -> Ptx:
+def _compile(thread_text: str, entry_text: str, architecture: Architecture) -> Ptx:
     name = f"cliffless_{hashlib.sha256((thread_text + entry_text).encode()).hexdigest()[:16]}"
     library = _library() if f'@"{LIBRARY_PREFIX}' in thread_text else None
     with _lock, contextlib.ExitStack() as stack:
@@ -101,14 +124,16 @@ def _compile(thread_text: str, entry_text: str, architecture: int) -> Ptx:
         options.loop_vectorization = options.slp_vectorization = False
         builder = binding.create_pass_builder(machine, options)
         optimise(module, builder.getModulePassManager(), builder)
-        return Ptx(name, machine.emit_assembly(module), architecture)
+        return Ptx(name, machine.emit_assembly(module), architecture.capability)
 
 
 @functools.cache
-def _target_machine(architecture: int) -> Any:
+def _target_machine(architecture: Architecture) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(_TRIPLE).create_target_machine(f"sm_{architecture}", opt=2)
+    return binding.Target.from_triple(_TRIPLE).create_target_machine(
+        f"sm_{architecture.capability}", f"+ptx{architecture.ptx_version}", opt=2
+    )
 
 
 @functools.cache

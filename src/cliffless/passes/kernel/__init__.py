@@ -25,7 +25,6 @@ from cliffless.passes.kernel.call import Plan, Replacement
 from cliffless.passes.kernel.general import plan_general_kernel
 from cliffless.passes.kernel.gpu import plan_gpu_kernels
 from cliffless.passes.kernel.plan import plan_kernel
-from cliffless.passes.kernel.self_check import check_device
 from cliffless.passes.kernel.shards import per_shard
 from cliffless.passes.kernel.surroundings import Neighbourhood
 from cliffless.passes.kernel.unreached import unreached_loops
@@ -41,9 +40,7 @@ def _is_a_loop(eqn: Eqn) -> bool:
 def _plan(loop: Eqn, neighbourhood: Neighbourhood, context: Context) -> Replacement:
     if context.gpu is None:
         return Replacement([loop], {loop: _plan_for_cpu(loop, neighbourhood, context)})
-    replacement = plan_gpu_kernels(loop, neighbourhood, context)
-    check_device(context.gpu)
-    return replacement
+    return plan_gpu_kernels(loop, neighbourhood, context)
 
 
 def _plan_for_cpu(loop: Eqn, neighbourhood: Neighbourhood, context: Context) -> Plan:

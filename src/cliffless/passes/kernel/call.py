@@ -20,7 +20,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Plan:
-    """Nothing is compiled until `call`.
+    """A kernel that has been decided on. A CPU's is not compiled until `call`.
 
     Attributes:
         in_place: For an input's position, that of the output that overwrites it.

@@ -6,13 +6,16 @@ Preconditions, beyond those of `availability`:
 3. It is expected to take clearly less time than XLA's launches (`launches`). If a sum over
    the batch is what slows it, that sum may get a kernel of its own (`fission`).
 4. A kernel has given the right answer on the device, if there is one (`self_check`).
+5. The assembler fits it in the registers. If the fastest layout spills, the next is tried.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from cliffless.compat.jaxprs import Eqn
+from cliffless.compat.gpus import Gpu
+from cliffless.compat.jaxprs import Atom, Eqn
 from cliffless.ir.atoms import bytes_of
 from cliffless.ir.context import Context
 from cliffless.ir.dataflow import live_eqns, variables
@@ -28,94 +31,112 @@ from cliffless.passes.kernel.call import Launch, Plan, Replacement, describe
 from cliffless.passes.kernel.fission import with_sums_apart
 from cliffless.passes.kernel.opening import opened
 from cliffless.passes.kernel.products import LARGE_PRODUCT, sides_of
+from cliffless.passes.kernel.self_check import check_device
 from cliffless.passes.kernel.surroundings import Neighbourhood
 from cliffless.passes.kernel.translations import NEEDS_MEMORY, spare_bytes, translations
 
 _MARGIN = 1.5  # the model has not been fitted to a device
 _MOST_CODE = 20_000
+_MOST_TRIES = 4  # each can take the assembler seconds
 _LARGE_MATRIX_BYTES, _LARGE_SIDE = 2**20, 64
 _LARGE_STEPS = "the steps are large, and XLA can spread each over the whole GPU"
 
 
-class _Choice(NamedTuple):
-    plan: Plan
+class Candidate(NamedTuple):
+    layout: Layout
+    inputs: Sequence[Atom]
     seconds: float
 
 
+class Shortlist(NamedTuple):
+    """A loop's layouts that are within the device's limits, fastest first. The rest is `Plan`'s."""
+
+    loop: Eqn
+    candidates: Sequence[Candidate]
+    expanded: Sequence[Eqn]
+    before: Sequence[Eqn]
+
+
 def plan_gpu_kernels(loop: Eqn, around: Neighbourhood, context: Context) -> Replacement:
-    """Raises `Declined` with the precondition that does not hold. Compiles nothing."""
+    """Raises `Declined` with the precondition that does not hold."""
+    assert context.gpu is not None
     check_may_be_a_kernel(loop, context)
     body, expanded = opened(loop, around, context, _check_product)
     allowed = launches.seconds_of(body, expanded, loop.params.get("unroll", 1)) / _MARGIN
     try:
-        return Replacement(
-            [loop], {loop: _fastest(loop, body, expanded, around, context, allowed).plan}
-        )
+        whole = shortlist(loop, body, expanded, around)
+        return Replacement([loop], _plans([whole], allowed, context.gpu))
     except Declined:
         is_scan = loop.primitive.name == "scan"
         if not is_scan or (eqns := with_sums_apart(Scan(loop), around, context)) is None:
             raise
-    return _plan_each(eqns, around.replacing(loop, eqns), context, allowed)
-
-
-def _plan_each(
-    eqns: Sequence[Eqn], around: Neighbourhood, context: Context, allowed: float
-) -> Replacement:
+    around = around.replacing(loop, eqns)
     main, *sums = scans = [eqn for eqn in eqns if eqn.primitive.name == "scan"]
-    plans = {}
-    for scan in scans:
-        body, expanded = opened(scan, around, context, _check_product)
-        plans[scan], seconds = _fastest(scan, body, expanded, around, context, allowed)
-        allowed -= seconds
+    parts = (shortlist(s, *opened(s, around, context, _check_product), around) for s in scans)
+    plans = _plans(parts, allowed, context.gpu)
     more = f", and then {len(sums)} more for the sums over its lanes"
-    plans[main] = replace(plans[main], description=plans[main].description + more)
-    return Replacement(eqns, plans)
+    described = replace(plans[main], description=plans[main].description + more)
+    return Replacement(eqns, {**plans, main: described})
 
 
-def _fastest(
-    loop: Eqn,
-    body: Body,
-    expanded: Sequence[Eqn],
-    around: Neighbourhood,
-    context: Context,
-    allowed: float,
-) -> _Choice:
+def shortlist(loop: Eqn, body: Body, expanded: Sequence[Eqn], around: Neighbourhood) -> Shortlist:
+    """Raises `Declined` with the limit that the last layouts were over. Compiles nothing."""
     before = _left_to_xla(body)
     spare = spare_bytes(loop, body) - sum(bytes_of(v) for eqn in before for v in eqn.outvars)
-    choices = {
+    inputs = {
         layout: translation.inputs
         for translation in translations(body, around.reusable(loop))
         for layout in layouts(translation.kernel)
     }
-    fitting = list(choices)
+    fitting = list(inputs)
     for holds, otherwise in (
         (lambda _: True, "a step's scalars do not fit in the registers"),
         (lambda each: each.arguments <= MOST_ARGUMENTS, "the kernel would have too many arguments"),
         (lambda each: each.blocks <= MOST_BLOCKS, "the grid would have too many blocks"),
         (lambda each: team_estimate(each).code_size <= _MOST_CODE, TOO_LARGE),
         (lambda each: each.workspace_bytes <= spare, NEEDS_MEMORY),
-        (lambda each: seconds_of(each) <= allowed, _LARGE_STEPS),
     ):
         if not (fitting := list(filter(holds, fitting))):
             raise Declined(otherwise)
-    layout = min(fitting, key=seconds_of)
+    candidates = (Candidate(layout, inputs[layout], seconds_of(layout)) for layout in fitting)
+    return Shortlist(loop, sorted(candidates, key=lambda each: each.seconds), expanded, before)
 
-    def compile_() -> Launch:
-        assert context.gpu is not None
-        return gpu_call.launch(layout, context.gpu)
 
-    kernel = layout.kernel
-    plan = Plan(
-        choices[layout],
-        loop.outvars,
-        kernel.aliases,
-        compile_,
-        _describe(loop, layout),
-        layout.workspace_bytes,
-        expanded,
-        before,
+def _plans(shortlists: Iterable[Shortlist], allowed: float, gpu: Gpu) -> Mapping[Eqn, Plan]:
+    """A kernel for each loop, together within the `allowed` seconds."""
+    accepted, slack = [], allowed
+    for each in shortlists:
+        if (slack := slack - each.candidates[0].seconds) < 0:
+            raise Declined(_LARGE_STEPS)
+        accepted.append(each)
+    check_device(gpu)
+    plans = {}
+    for each in accepted:
+        limit = each.candidates[0].seconds + slack
+        chosen, launch = _first_to_fit([c for c in each.candidates if c.seconds <= limit], gpu)
+        plans[each.loop], slack = _plan(each, chosen, launch), limit - chosen.seconds
+    return plans
+
+
+def _first_to_fit(candidates: Sequence[Candidate], gpu: Gpu) -> tuple[Candidate, Launch]:
+    *earlier, last = candidates[:_MOST_TRIES]
+    for candidate in earlier:
+        with contextlib.suppress(gpu_call.Spills):
+            return candidate, gpu_call.launch(candidate.layout, gpu)
+    return last, gpu_call.launch(last.layout, gpu)
+
+
+def _plan(options: Shortlist, chosen: Candidate, launch: Launch) -> Plan:
+    return Plan(
+        chosen.inputs,
+        options.loop.outvars,
+        chosen.layout.kernel.aliases,
+        lambda: launch,
+        _describe(options.loop, chosen.layout),
+        chosen.layout.workspace_bytes,
+        options.expanded,
+        options.before,
     )
-    return _Choice(plan, seconds_of(layout))
 
 
 def _check_product(product: Eqn) -> None:
