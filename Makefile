@@ -7,14 +7,15 @@ JAX ?=
 ARGS ?=
 # How many cases of each test `make test` runs.
 CASES ?= 1
+# The stages of `make gpu-check` and `make gpu-rehearsal`, and the folder for their results.
+STAGES ?= smoke speed sweep tests
+RESULTS ?= gpu-results
 
 COMMA := ,
 BIN := $(VENV)/bin
-GPU_TESTS := $(addprefix tests/passes/kernel/test_,gpu.py gpu_sums.py bodies.py control.py linalg.py properties.py)
-WORKERS = $(shell $(PYTHON) -c 'import xdist; print("-n auto --maxprocesses 8")' 2>/dev/null)
 INSTALLED := $(VENV)/.installed-jax$(JAX)
 
-.PHONY: demo test test-all test-browser test-package test-h100 test-tpu gpu-check bench bench-workloads bench-tpu lint clean
+.PHONY: demo test test-all test-browser test-package test-h100 test-tpu gpu-check gpu-rehearsal bench bench-workloads bench-tpu lint clean
 
 demo: $(INSTALLED)-base
 	$(BIN)/cliffless demo $(ARGS)
@@ -38,19 +39,23 @@ test-package:
 # These compile for a device that is absent. Give each a VENV of its own, with Python 3.12 or newer.
 test-h100: $(INSTALLED)-test-cuda
 	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/compilers/test_h100*.py $(ARGS)
+	GPU_TESTS_ON=assembler $(BIN)/pytest -q -n auto --maxprocesses 8 -m on_device tests/passes/kernel $(ARGS)
 
 # Without a network, so that libtpu cannot reach a cloud's metadata server.
 test-tpu: $(INSTALLED)-test-tpu
 	unshare -rn $(BIN)/pytest -q -n auto --maxprocesses 8 tests/compilers/test_tpu*.py $(ARGS)
 
+# A stage that fails does not stop the later ones. The arguments are a Python and more options.
+each_stage = status=0; for stage in $(STAGES); do \
+	$(1) -m benchmarks.gpu_check $$stage --out $(RESULTS) $(2) $(ARGS) || status=1; done; exit $$status
+
 # On a machine with a GPU. It installs nothing: $(PYTHON) has to have what the tests import.
-gpu-check: export PYTHONPATH := src:.$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check: export XLA_PYTHON_CLIENT_PREALLOCATE := false
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_loops
-	TEST_ON_GPU=1 $(PYTHON) -m pytest -q $(WORKERS) $(GPU_TESTS) $(ARGS)
-	$(PYTHON) -m benchmarks.sweep --seconds 0.1
-	$(PYTHON) -m benchmarks.accelerator --seconds 0.5
+	@$(call each_stage,$(PYTHON))
+
+# The same without a GPU. It needs what `test-h100` does.
+gpu-rehearsal: $(INSTALLED)-test-cuda
+	@$(call each_stage,$(BIN)/python,--rehearse)
 
 bench: $(INSTALLED)-bench
 	$(BIN)/python -m benchmarks $(ARGS)

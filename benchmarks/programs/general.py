@@ -30,13 +30,13 @@ def kalman_args(steps: int = 50_000) -> tuple[np.ndarray, ...]:
     return draw(steps, 2), 0.8 * np.eye(4, dtype=np.float32) + 0.04 * draw(4, 4), draw(2, 4)
 
 
-def table_history(first: Array, second: Array) -> Any:
+def table_history(first: Array, second: Array, rows: int = peers.TABLE_ROWS) -> Any:
     def step(history: Array, i: Array) -> Any:
         mixed = history[i - 1] @ history[i - 2]
         return history.at[i].set(mixed / mixed.sum(-1, keepdims=True)), history[i - 2].trace()
 
-    history = jnp.zeros((peers.TABLE_ROWS, 8, 8)).at[0].set(first).at[1].set(second)
-    return lax.scan(step, history, jnp.arange(2, peers.TABLE_ROWS))
+    history = jnp.zeros((rows, 8, 8)).at[0].set(first).at[1].set(second)
+    return lax.scan(step, history, jnp.arange(2, rows))
 
 
 def row_shift_loss(values: Array, rows: Array, columns: Array) -> Array:

@@ -1,0 +1,105 @@
+"""Watching the choice of layouts while a program is lowered, and overruling it."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from unittest import mock
+
+from benchmarks.gpu_check.results import Record
+from cliffless.ir.sources import source_of
+from cliffless.kernels.gpu import toolkit
+from cliffless.kernels.gpu.estimate import seconds_of, team_estimate
+from cliffless.kernels.gpu.layout import Layout
+from cliffless.passes.kernel import gpu, gpu_call, launches
+
+
+class Place(NamedTuple):
+    """Of a layout. It is the same at each lowering of a program."""
+
+    loop: int
+    rank: int
+
+
+class Considered(NamedTuple):
+    """A loop, or a part of one whose sums were taken out. `stock_seconds` is for the whole."""
+
+    source: str
+    steps: int | None
+    stock_seconds: float
+    layouts: list[Layout]
+
+
+@dataclass
+class Choices:
+    loops: list[Considered] = field(default_factory=list)
+    launched: list[Layout] = field(default_factory=list)
+
+    @property
+    def chosen(self) -> list[Place]:
+        return [place for place in self.places() if self.at(place) in self.launched]
+
+    def places(self) -> list[Place]:
+        return [Place(i, j) for i, loop in enumerate(self.loops) for j in range(len(loop.layouts))]
+
+    def at(self, place: Place) -> Layout:
+        return self.loops[place.loop].layouts[place.rank]
+
+    def as_records(self) -> list[Record]:
+        return [
+            {
+                "source": loop.source,
+                "steps": loop.steps,
+                "stock_estimate": loop.stock_seconds,
+                "layouts": [_describe(each, each in self.launched) for each in loop.layouts],
+            }
+            for loop in self.loops
+        ]
+
+
+@contextlib.contextmanager
+def watched(forced: Place | None = None) -> Iterator[Choices]:
+    """The `forced` layout is its loop's only one, and is taken whatever its estimate."""
+    choices, stock_seconds = Choices(), []
+    estimate_stock, shortlist, launch = launches.seconds_of, gpu.shortlist, gpu_call.launch
+
+    def noting_stock(*args: Any) -> float:
+        stock_seconds.append(estimate_stock(*args))
+        return stock_seconds[-1]
+
+    def noting_layouts(loop: Any, *rest: Any) -> gpu.Shortlist:
+        options, number = shortlist(loop, *rest), len(choices.loops)
+        layouts = [candidate.layout for candidate in options.candidates]
+        steps = loop.params.get("length")
+        choices.loops.append(Considered(source_of([loop]), steps, stock_seconds[-1], layouts))
+        if forced is None or forced.loop != number:
+            return options
+        return options._replace(candidates=[options.candidates[forced.rank]._replace(seconds=0)])
+
+    def noting_launch(layout: Layout, target: Any) -> Any:
+        made = launch(layout, target)
+        choices.launched.append(layout)
+        return made
+
+    with (
+        mock.patch.object(launches, "seconds_of", noting_stock),
+        mock.patch.object(gpu, "shortlist", noting_layouts),
+        mock.patch.object(gpu_call, "launch", noting_launch),
+    ):
+        yield choices
+
+
+def usage_of(layout: Layout, capability: int) -> Record:
+    """What the assembler says of it, if there is one."""
+    usage = gpu_call.assembled(layout, capability)[1] if toolkit.ptxas() else None
+    return {} if usage is None else usage._asdict()
+
+
+def _describe(layout: Layout, is_chosen: bool) -> Record:
+    sizes = "lanes", "team", "threads", "blocks", "shared_bytes", "workspace_bytes"
+    return {
+        "chosen": is_chosen,
+        **{name: getattr(layout, name) for name in sizes},
+        **team_estimate(layout)._asdict(),
+        "estimate": seconds_of(layout),
+    }
