@@ -22,6 +22,7 @@ from cliffless.kernels.gpu.emitter import BARRIER, LIBRARY_PREFIX, THREAD, threa
 from cliffless.kernels.gpu.layout import Layout
 from cliffless.kernels.gpu.maths import INSTRUCTION_PREFIX
 from cliffless.kernels.ir import FLOAT32, FLOAT64
+from cliffless.kernels.scalar import EMITTERS
 from cliffless.kernels.vectors import I32, I64, POINTER, VOID, Code, Vector, register_type
 from cliffless.passes import pipeline
 from cliffless.passes.kernel import gpu_call
@@ -32,10 +33,10 @@ _POISON = 0xFF  # a NaN, so that reading what no thread has written shows
 
 # With its type and its number of operands.
 _INSTRUCTIONS = {
-    "div.full": (FLOAT32, 2, lambda x, y: x / y),
-    "sqrt.approx.f": (FLOAT32, 1, lambda x: x.intrinsic("sqrt")),
-    "rsqrt.approx.f": (FLOAT32, 1, lambda x: x.lift(1) / x.intrinsic("sqrt")),
-    "rsqrt.approx.d": (FLOAT64, 1, lambda x: x.lift(1) / x.intrinsic("sqrt")),
+    "div.full": (FLOAT32, 2, EMITTERS["div"]),
+    "sqrt.approx.f": (FLOAT32, 1, EMITTERS["sqrt"]),
+    "rsqrt.approx.f": (FLOAT32, 1, EMITTERS["rsqrt"]),
+    "rsqrt.approx.d": (FLOAT64, 1, EMITTERS["rsqrt"]),
 }
 
 

@@ -9,9 +9,7 @@ from typing import Any
 
 import pytest
 
-from benchmarks.gpu_check.results import FAILED, NOT_RUN, Results
-
-_TIME_IS_UP = "the stage's time was up"
+from benchmarks.gpu_check.results import FAILED, NOT_RUN, TIME_IS_UP, Results
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,8 +38,8 @@ class _Recorder:
             crash = getattr(report.longrepr, "reprcrash", None)
             error = report.longreprtext if crash is None else crash.message
             record |= {"status": FAILED, "error": error, "output": report.longreprtext}
-        elif _TIME_IS_UP in report.longreprtext:
-            record |= {"status": NOT_RUN, "error": _TIME_IS_UP}
+        elif TIME_IS_UP in report.longreprtext:
+            record |= {"status": NOT_RUN, "error": TIME_IS_UP}
         self._results.append(record)
 
 
@@ -56,7 +54,7 @@ class _Worker:
     def pytest_runtest_setup(self) -> None:
         self._has_failed = False
         if time.time() > self._last_start:
-            pytest.skip(_TIME_IS_UP)
+            pytest.skip(TIME_IS_UP)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._has_failed |= report.failed

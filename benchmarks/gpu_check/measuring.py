@@ -1,6 +1,6 @@
 """What is measured for one case. The most valuable comes first, since a later step may crash."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -46,7 +46,7 @@ class Measurement:
         with self._progress.step("stock's first call"):
             stock = first_call(jax.jit(self._fn), self._args)
             record["stock"] = _figures(stock)
-            self._answers.append(stock.result)
+            self._answers.append(self._case.compared(stock.result))
         with self._progress.step("our first call"), choices.watched() as considered:
             jitted, reports = self._freshly_jitted()
             ours = first_call(jitted, self._args)
@@ -115,13 +115,19 @@ class Measurement:
 
     def _check(self, name: str, result: Any) -> None:
         """Stock's own error from TensorFloat-32 can be the larger, so it also gets a second try."""
-        differ = partial(_first_difference, self._case.compared(result))
-        if len(self._answers) == 1 and differ(self._case.compared(self._answers[0])):
+        result, found = self._case.compared(result), None
+        for answer in self._stocks_answers():
+            if (found := _first_difference(result, answer)) is None:
+                return
+        self.faults.append(f"{name} differs from stock: {found}")
+
+    def _stocks_answers(self) -> Iterator[Any]:
+        """The second is compiled only when it is first asked for."""
+        yield self._answers[0]
+        if len(self._answers) == 1:
             with jax.default_matmul_precision("highest"):
-                self._answers.append(jax.jit(self._fn)(*self._args))
-        found = [differ(self._case.compared(answer)) for answer in self._answers]
-        if all(found):
-            self.faults.append(f"{name} differs from stock: {found[-1]}")
+                self._answers.append(self._case.compared(jax.jit(self._fn)(*self._args)))
+        yield self._answers[1]
 
 
 def _figures(call: FirstCall) -> Record:

@@ -9,6 +9,7 @@ Record = dict[str, Any]
 
 PASSED, SKIPPED, FAILED, HUNG, NOT_RUN = "passed", "skipped", "failed", "hung", "not run"
 FINE = PASSED, SKIPPED
+TIME_IS_UP = "the stage's time was up"
 
 
 class Results:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.gpu_check.results import FAILED, HUNG, NOT_RUN, Record, Results
+from benchmarks.gpu_check.results import FAILED, HUNG, NOT_RUN, TIME_IS_UP, Record, Results
 
 ROOT = Path(__file__).parents[2]
 
@@ -64,13 +64,13 @@ def run_cases(run: Run, commands: Mapping[str, Sequence[str]]) -> None:
 
 def _run_case(command: Sequence[str], file: Path, deadline: float) -> Record:
     if (left := deadline - time.time()) <= 0:
-        return {"status": NOT_RUN, "error": "the stage's time was up"}
+        return {"status": NOT_RUN, "error": TIME_IS_UP}
     try:
         done = subprocess.run(
             [*command, file], capture_output=True, text=True, errors="replace", timeout=left
         )
     except subprocess.TimeoutExpired:
-        ending = {"status": NOT_RUN, "error": "the stage's time was up before the case ended"}
+        ending = {"status": NOT_RUN, "error": f"{TIME_IS_UP} before the case ended"}
     else:
         is_hung = "Timeout (" in done.stderr  # as `faulthandler` puts it
         ending = {

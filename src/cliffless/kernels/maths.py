@@ -18,15 +18,20 @@ from cliffless.kernels.vectors import Vector, power_of_two
 _LN2 = Fraction(Decimal("0.69314718055994530941723212145817656807550013436025525412"))
 
 
+def horner(x: Vector, terms: Sequence[float]) -> Vector:
+    """A polynomial, lowest power first, as one chain of fused multiply-adds."""
+    total = x.lift(terms[-1])
+    for term in reversed(terms[:-1]):
+        total = total.fma(x, term)
+    return total
+
+
 def _polynomial(x: Vector, terms: Sequence[float]) -> Vector:
     """Horner's rule. A long one is split in two, which halves its chain of dependent steps."""
     if len(terms) > 5:
         square = x * x
         return _polynomial(square, terms[1::2]).fma(x, _polynomial(square, terms[::2]))
-    total = x.lift(terms[-1])
-    for term in reversed(terms[:-1]):
-        total = total.fma(x, term)
-    return total
+    return horner(x, terms)
 
 
 def _shallow_polynomial(x: Vector, terms: Sequence[float]) -> Vector:

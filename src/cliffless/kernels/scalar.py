@@ -134,7 +134,7 @@ def _intrinsic(name: str) -> Callable[..., Vector]:
     return lambda x, *others: x.intrinsic(name, *others)
 
 
-def _library(name: str) -> Callable[..., Vector]:
+def library_call(name: str) -> Callable[..., Vector]:
     return lambda x, *others: x.libm(name, *others)
 
 
@@ -203,7 +203,7 @@ EMITTERS: dict[str, Callable[..., Vector]] = {
     "erf": maths.erf,
     "clz": _leading_zeros,
     "copysign": _intrinsic("copysign"),
-    **{name: _library(name) for name in LIBRARY_FUNCTIONS},
+    **{name: library_call(name) for name in LIBRARY_FUNCTIONS},
 }
 
 

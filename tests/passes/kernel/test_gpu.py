@@ -28,15 +28,25 @@ def details(fn, *args, kind="kernel", **options):
     return " | ".join(finding.detail for finding in report.findings if finding.kind == kind)
 
 
+def spilling(monkeypatch, does_it):
+    """Makes the assembler say so of some layouts. Returns a list of those that it is given."""
+    tried, module = [], emulator if CPU else gpu_call
+    real = module.launch
+
+    def launch(layout, target):
+        tried.append(layout)
+        if does_it(layout):
+            raise gpu_call.Spills("a step does not fit in the registers")
+        return real(layout, target)
+
+    monkeypatch.setattr(module, "launch", launch)
+    return tried
+
+
 @pytest.fixture
 def launched(monkeypatch):
     """The layouts that were compiled."""
-    seen, module = [], emulator if CPU else gpu_call
-    real = module.launch
-    monkeypatch.setattr(
-        module, "launch", lambda layout, target: seen.append(layout) or real(layout, target)
-    )
-    return seen
+    return spilling(monkeypatch, lambda _: False)
 
 
 @pytest.mark.parametrize(
@@ -188,21 +198,6 @@ def test_ptx_has_the_oldest_version_that_knows_its_architecture(capability, head
     with emulator.targeting(Gpu(capability)):
         text = cliffless.jit(lambda x: rotating(x[0], x)).lower(normal(9, 9)).as_text()
     assert r".version {}\0A.target sm_{}\0A".format(*header.split()) in text
-
-
-def spilling(monkeypatch, does_it):
-    """Makes the assembler say so of some layouts. Returns a list of those that it is given."""
-    tried, module = [], emulator if CPU else gpu_call
-    real = module.launch
-
-    def launch(layout, target):
-        tried.append(layout)
-        if does_it(layout):
-            raise gpu_call.Spills("a step does not fit in the registers")
-        return real(layout, target)
-
-    monkeypatch.setattr(module, "launch", launch)
-    return tried
 
 
 def test_the_next_layout_is_tried_when_the_best_spills(monkeypatch):

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cliffless.kernels.ir import FLOAT32
-from cliffless.kernels.scalar import EMITTERS
+from cliffless.kernels.maths import horner
+from cliffless.kernels.scalar import EMITTERS, library_call
 from cliffless.kernels.vectors import Vector
 
 INSTRUCTION_PREFIX = "llvm.nvvm."
@@ -52,14 +53,7 @@ def _rsqrt(x: Vector) -> Vector:
 
 def _odd_rational(x: Vector, above: Sequence[float], below: Sequence[float]) -> Vector:
     square = x * x
-
-    def polynomial(terms: Sequence[float]) -> Vector:
-        total = x.lift(terms[0])
-        for term in terms[1:]:
-            total = total.fma(square, term)
-        return total
-
-    return _divide(x * polynomial(above), polynomial(below))
+    return _divide(x * horner(square, above[::-1]), horner(square, below[::-1]))
 
 
 def _tanh(x: Vector) -> Vector:
@@ -76,10 +70,6 @@ def _erf(x: Vector) -> Vector:
     return (abs(x) >= _ERF_IS_ONE_FROM).select(sign, _odd_rational(x, _ERF_P, _ERF_Q))
 
 
-def _library(name: str) -> Callable[[Vector], Vector]:
-    return lambda x: x.libm(name)
-
-
 # In place of those in `scalar.EMITTERS`.
 FORMS: dict[str, Callable[..., Vector]] = {
     "mul": _multiply,
@@ -88,5 +78,5 @@ FORMS: dict[str, Callable[..., Vector]] = {
     "rsqrt": _rsqrt,
     "tanh": _tanh,
     "erf": _erf,
-    **{name: _library(name) for name in ("exp", "expm1", "log", "log1p", "sin", "cos")},
+    **{name: library_call(name) for name in ("exp", "expm1", "log", "log1p", "sin", "cos")},
 }
