@@ -58,6 +58,12 @@ def test_a_crash_or_a_hang_is_recorded_and_the_next_case_runs(tmp_path):
     assert not has_passed(results.records)
 
 
+def test_a_wrong_result_outlasts_a_later_crash(tmp_path):
+    crash = "case.faults.append('it differs'); case.step('next').__enter__(); os.abort()"
+    (record,) = run(tmp_path, {"crashes": case_that(crash)}).records
+    assert (record["step"], record["faults"]) == ("next", ["it differs"])
+
+
 def test_cases_beyond_the_stages_time_are_listed(tmp_path):
     results = run(tmp_path, {"slow": case_that("time.sleep(600)"), "last": ["false"]}, seconds=1)
     assert [record["status"] for record in results.records] == ["not run"] * 2
@@ -126,9 +132,8 @@ def measured(case, tmp_path, launch=emulator.launch):
     progress = Progress(tmp_path / "case.json", 600)
     with emulator.targeting(Gpu(90)), pytest.MonkeyPatch.context() as patch:
         patch.setattr(gpu_call, "launch", launch)
-        measurement = Measurement(case, progress, Gpu(90), 0)
-        measurement.run()
-    return json.loads(json.dumps(progress.record)), measurement.faults
+        Measurement(case, progress, Gpu(90), 0).run()
+    return json.loads(json.dumps(progress.record)), progress.faults
 
 
 INDRNN = cases.Case(lambda: (indrnn_scan, indrnn_args(24, (2, 8))))

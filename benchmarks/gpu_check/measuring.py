@@ -29,7 +29,6 @@ class Measurement:
     def __init__(self, case: Case, progress: Progress, gpu: Gpu, seconds: float) -> None:
         self._case, self._progress, self._gpu, self._seconds = case, progress, gpu, seconds
         self._record = progress.record
-        self.faults: list[str] = []
         with progress.step("making the arguments"):
             self._fn, args = case.make()
             self._args = jax.block_until_ready(jax.device_put(args))
@@ -57,7 +56,7 @@ class Measurement:
         if self._case.target is not None:
             record["h100_target"] = self._case.target
             if not any(finding.applied for finding in reports[0].findings):
-                self.faults.append("nothing was rewritten")
+                self._progress.faults.append("nothing was rewritten")
         times = self._timed("stock", [ours.compiled, stock.compiled])
         record["cliffless"]["seconds"], record["stock"]["seconds"] = times
         return ours, considered
@@ -119,7 +118,7 @@ class Measurement:
         for answer in self._stocks_answers():
             if (found := _first_difference(result, answer)) is None:
                 return
-        self.faults.append(f"{name} differs from stock: {found}")
+        self._progress.faults.append(f"{name} differs from stock: {found}")
 
     def _stocks_answers(self) -> Iterator[Any]:
         """The second is compiled only when it is first asked for."""

@@ -16,7 +16,8 @@ class Progress:
     """`file` always has the record so far. The cases in its folder share one device."""
 
     def __init__(self, file: Path, step_seconds: float) -> None:
-        self.record: Record = {}
+        self.faults: list[str] = []
+        self.record: Record = {"faults": self.faults}
         self._file, self._step_seconds = file, step_seconds
 
     @contextlib.contextmanager

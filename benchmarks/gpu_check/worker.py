@@ -28,16 +28,16 @@ def main(stage: str, name: str, file: Path, rehearse: bool = False) -> None:
     progress = Progress(file, _REHEARSED_STEP_SECONDS if rehearse else _STEP_SECONDS)
     try:
         with emulator.as_device() if rehearse else contextlib.nullcontext():
-            faults = _measure(cases.of_stage(stage, rehearse)[name], progress, stage, rehearse)
+            _measure(cases.of_stage(stage, rehearse)[name], progress, stage, rehearse)
     except Exception as error:
         progress.record["output"] = traceback.format_exc()
-        faults = [f"{type(error).__name__}: {error}"]
-    if faults:
-        progress.record["error"] = "\n".join(faults)
-    progress.finish(FAILED if faults else PASSED)
+        progress.faults.append(f"{type(error).__name__}: {error}")
+    if progress.faults:
+        progress.record["error"] = "\n".join(progress.faults)
+    progress.finish(FAILED if progress.faults else PASSED)
 
 
-def _measure(case: cases.Case | None, progress: Progress, stage: str, rehearse: bool) -> list[str]:
+def _measure(case: cases.Case | None, progress: Progress, stage: str, rehearse: bool) -> None:
     """A process pays for the self-check once, so it is timed apart from the first call."""
     with progress.step("the self-check"):
         warm_up()
@@ -45,11 +45,9 @@ def _measure(case: cases.Case | None, progress: Progress, stage: str, rehearse: 
         check_device(gpu)
         progress.record["self_check_seconds"] = time.perf_counter() - started
     if case is None:
-        return []
+        return
     with jax.enable_x64(case.needs_x64):
-        measurement = Measurement(case, progress, gpu, 0 if rehearse else _TIMING_SECONDS[stage])
-        measurement.run()
-    return measurement.faults
+        Measurement(case, progress, gpu, 0 if rehearse else _TIMING_SECONDS[stage]).run()
 
 
 if __name__ == "__main__":
