@@ -21,7 +21,7 @@ from benchmarks.compare import Comparison, Figures, compare
 from benchmarks.program import Program
 from benchmarks.programs import PROGRAMS
 from cliffless.api.measure import warm_up
-from cliffless.costs.units import duration, ratio, size
+from cliffless.counting.units import duration, ratio, size
 
 _COLUMNS = ("", "trace", "rewrite", "lower", "compile", "first call", "run", "temporaries")
 

@@ -16,7 +16,7 @@ import cliffless
 from benchmarks.programs import selection
 from cliffless.api.differences import largest_difference
 from cliffless.api.measure import run_times
-from cliffless.costs.units import duration
+from cliffless.counting.units import duration
 
 
 def programs(length: int) -> dict[Callable[..., Any], Callable[[], tuple[jax.Array, ...]]]:

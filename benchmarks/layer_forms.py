@@ -16,7 +16,7 @@ from benchmarks.programs.rolling import draw
 from cliffless.api.differences import largest_difference
 from cliffless.api.measure import run_times
 from cliffless.compat.lowered import peak_bytes
-from cliffless.costs.units import duration, size
+from cliffless.counting.units import duration, size
 
 
 def norm(x: jax.Array, scale: jax.Array) -> jax.Array:

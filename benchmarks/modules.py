@@ -15,7 +15,7 @@ import cliffless
 from benchmarks.programs import PROGRAMS
 from cliffless.api.differences import largest_difference
 from cliffless.api.measure import run_times, warm_up
-from cliffless.costs.units import duration, ratio, size
+from cliffless.counting.units import duration, ratio, size
 
 
 def descending_order(length: int) -> str:

@@ -18,7 +18,7 @@ from benchmarks.bodies import CASES
 from cliffless.api.differences import largest_difference
 from cliffless.api.explain import observed
 from cliffless.api.measure import first_call, run_times, warm_up
-from cliffless.costs.units import duration, ratio, size
+from cliffless.counting.units import duration, ratio, size
 
 TOLERANCE = 5e-3  # of the largest result; on a GPU, stock multiplies matrices with 10 bits
 

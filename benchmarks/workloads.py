@@ -17,7 +17,7 @@ import cliffless
 from benchmarks import libraries
 from cliffless.api.differences import Difference, differences
 from cliffless.api.measure import run_times, warm_up
-from cliffless.costs.units import duration, ratio
+from cliffless.counting.units import duration, ratio
 
 
 class Workload(NamedTuple):

@@ -20,8 +20,9 @@ import pytest
 import cliffless
 from benchmarks.gpu_check import emulator
 from cliffless.api.explain import observed
+from cliffless.codegen.gpu import launching
 from cliffless.compat.gpus import Gpu
-from cliffless.passes.kernel import general, gpu, gpu_call, slow_maths
+from cliffless.passes.kernel import general, gpu, slow_maths
 
 TESTS_ON = os.environ.get("GPU_TESTS_ON", "emulator")
 if TESTS_ON not in ("emulator", "device", "rehearsal", "assembler"):
@@ -47,7 +48,7 @@ def as_gpu():
         if TESTS_ON in ("emulator", "assembler"):
             stack.enter_context(emulator.targeting(Gpu(90)))
         if TESTS_ON == "emulator":
-            stack.enter_context(mock.patch.object(gpu_call, "launch", emulator.launch))
+            stack.enter_context(mock.patch.object(launching, "launch", emulator.launch))
         yield
 
 

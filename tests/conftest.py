@@ -8,9 +8,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.gpu_check import device, emulator
+from cliffless.codegen.cpu import loader
+from cliffless.codegen.gpu.self_check import check_device
 from cliffless.compat.targets import OFFLINE_ENVIRONMENT
-from cliffless.kernels.cpu import loader
-from cliffless.passes.kernel.self_check import check_device
 from cliffless.passes.pipeline import Pipeline
 
 pytest.register_assert_rewrite("costed", "backends", "modules")

@@ -14,8 +14,8 @@ from benchmarks.gpu_check.measuring import Measurement
 from benchmarks.gpu_check.progress import Progress
 from benchmarks.gpu_check.results import Results, has_passed
 from benchmarks.gpu_check.summary import summary
+from cliffless.codegen.gpu import launching
 from cliffless.compat.gpus import Gpu
-from cliffless.passes.kernel import gpu_call
 
 SHARED = {"stage": "speed", "device": "H100", "jax": "0", "rehearsal": False, "has_toolkit": True}
 
@@ -131,7 +131,7 @@ def test_without_a_gpu_it_says_so(tmp_path):
 def measured(case, tmp_path, launch=emulator.launch):
     progress = Progress(tmp_path / "case.json", 600)
     with emulator.targeting(Gpu(90)), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gpu_call, "launch", launch)
+        patch.setattr(launching, "launch", launch)
         Measurement(case, progress, Gpu(90), 0).run()
     return json.loads(json.dumps(progress.record)), progress.faults
 
@@ -167,7 +167,7 @@ def test_a_wrong_layout_or_peer_is_a_fault(tmp_path, monkeypatch):
     def launch(layout, gpu):
         with monkeypatch.context() as patch:
             if layout.team > 1:
-                patch.setattr("cliffless.kernels.gpu.maths._TANH_IS_X_BELOW", 9)
+                patch.setattr("cliffless.codegen.gpu.maths._TANH_IS_X_BELOW", 9)
             return emulator.launch(layout, gpu)
 
     case = cases.Case(INDRNN.make, peers={"a peer": lambda x, _: x}, floors={"a floor": jnp.add})

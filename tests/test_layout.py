@@ -5,7 +5,8 @@ import ast
 from helpers import ROOT
 
 PACKAGE = ROOT / "src" / "cliffless"
-LAYERS = ["compat", "ir", "costs", "kernels", "passes", "stablehlo", "report", "api", "cli"]
+LAYERS = ["compat", "jaxpr", "counting", "perf", "decompositions", "codegen", "passes"]
+LAYERS += ["stablehlo", "report", "api", "cli"]
 
 
 def imports():

@@ -23,14 +23,14 @@ from helpers import (
 )
 
 import cliffless
-from cliffless.kernels.cpu import loader
+from cliffless.codegen.cpu import loader
 
 X, W = indrnn_args()
 
 CACHED = """
 import dataclasses, json, sys
 import cliffless, jax, jax.numpy as jnp, numpy as np
-from cliffless.kernels.cpu import host
+from cliffless.codegen.cpu import host
 from helpers import indrnn_args
 
 rate, cpu = float(sys.argv[1]), sys.argv[2:]
@@ -97,7 +97,7 @@ def test_a_serialised_kernel_loads_only_after_its_function_is_lowered(tmp_path):
 DISTRIBUTED = """
 import dataclasses, hashlib, json, sys
 import cliffless, jax, jax.numpy as jnp, numpy as np
-from cliffless.kernels.cpu import host
+from cliffless.codegen.cpu import host
 from helpers import collectives, indrnn, indrnn_args, indrnn_scan, normal
 
 address, process = sys.argv[1], int(sys.argv[2])
@@ -214,7 +214,7 @@ def test_nothing_keeps_a_function_or_its_constants_alive(is_installed):
 
 SCATTERED = """
 import ctypes, mmap
-from cliffless.kernels.cpu import host, loader
+from cliffless.codegen.cpu import host, loader
 from helpers import check, indrnn_args, indrnn_scan
 
 libc, load = ctypes.CDLL(None), loader._load

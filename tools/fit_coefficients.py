@@ -1,6 +1,6 @@
-"""Fit the approximations in `cliffless.kernels.maths`.
+"""Fit the approximations in `cliffless.codegen.llvm.maths`.
 
-    python tools/fit_coefficients.py > src/cliffless/kernels/coefficients.py
+    python tools/fit_coefficients.py > src/cliffless/codegen/llvm/coefficients.py
 
 Each fit is a weighted least-squares problem on Chebyshev nodes, reweighted until the error is
 nearly level (Lawson's algorithm). A rational fit is linearised around its last denominator.

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from benchmarks.gpu_check.results import Record
-from cliffless.ir.sources import source_of
-from cliffless.kernels.gpu import toolkit
-from cliffless.kernels.gpu.estimate import seconds_of, team_estimate
-from cliffless.kernels.gpu.layout import Layout
-from cliffless.passes.kernel import gpu, gpu_call, launches
+from cliffless.codegen.gpu import launching, toolkit
+from cliffless.codegen.gpu.estimate import seconds_of, team_estimate
+from cliffless.codegen.gpu.layout import Layout
+from cliffless.jaxpr.sources import source_of
+from cliffless.passes.kernel import gpu, launches
 
 
 class Place(NamedTuple):
@@ -61,7 +61,7 @@ class Choices:
 def watched(forced: Place | None = None) -> Iterator[Choices]:
     """The `forced` layout is its loop's only one, and is taken whatever its estimate."""
     choices, stock_seconds = Choices(), []
-    estimate_stock, shortlist, launch = launches.seconds_of, gpu.shortlist, gpu_call.launch
+    estimate_stock, shortlist, launch = launches.seconds_of, gpu.shortlist, launching.launch
 
     def noting_stock(*args: Any) -> float:
         stock_seconds.append(estimate_stock(*args))
@@ -84,14 +84,14 @@ def watched(forced: Place | None = None) -> Iterator[Choices]:
     with (
         mock.patch.object(launches, "seconds_of", noting_stock),
         mock.patch.object(gpu, "shortlist", noting_layouts),
-        mock.patch.object(gpu_call, "launch", noting_launch),
+        mock.patch.object(launching, "launch", noting_launch),
     ):
         yield choices
 
 
 def usage_of(layout: Layout, capability: int) -> Record:
     """What the assembler says of it, if there is one."""
-    usage = gpu_call.assembled(layout, capability)[1] if toolkit.ptxas() else None
+    usage = launching.assembled(layout, capability)[1] if toolkit.ptxas() else None
     return {} if usage is None else usage._asdict()
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.gpu_check import emulator
 from benchmarks.gpu_check.results import Record
+from cliffless.codegen.gpu import toolkit
 from cliffless.compat.gpus import Gpu, gpu_for
-from cliffless.kernels.gpu import toolkit
 
 
 def current(rehearse: bool) -> Gpu:

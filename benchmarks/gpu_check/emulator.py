@@ -14,19 +14,18 @@ import jax
 from llvmlite import binding
 from llvmlite import ir as llvm
 
+from cliffless.codegen.call import Launch, cpu_launch
+from cliffless.codegen.cpu import abi
+from cliffless.codegen.cpu.handler import begin_handler
+from cliffless.codegen.gpu import launching, toolkit
+from cliffless.codegen.gpu.emitter import BARRIER, LIBRARY_PREFIX, THREAD, thread_module
+from cliffless.codegen.gpu.layout import Layout
+from cliffless.codegen.gpu.maths import INSTRUCTION_PREFIX
+from cliffless.codegen.ir import FLOAT32, FLOAT64
+from cliffless.codegen.llvm.scalar import EMITTERS
+from cliffless.codegen.llvm.vectors import I32, I64, POINTER, VOID, Code, Vector, register_type
 from cliffless.compat.gpus import Gpu
-from cliffless.kernels.cpu import abi
-from cliffless.kernels.cpu.handler import begin_handler
-from cliffless.kernels.gpu import toolkit
-from cliffless.kernels.gpu.emitter import BARRIER, LIBRARY_PREFIX, THREAD, thread_module
-from cliffless.kernels.gpu.layout import Layout
-from cliffless.kernels.gpu.maths import INSTRUCTION_PREFIX
-from cliffless.kernels.ir import FLOAT32, FLOAT64
-from cliffless.kernels.scalar import EMITTERS
-from cliffless.kernels.vectors import I32, I64, POINTER, VOID, Code, Vector, register_type
 from cliffless.passes import pipeline
-from cliffless.passes.kernel import gpu_call
-from cliffless.passes.kernel.call import Launch, cpu_launch
 
 _NULL = POINTER(None)
 _POISON = 0xFF  # a NaN, so that reading what no thread has written shows
@@ -61,7 +60,7 @@ def targeting(gpu: Gpu) -> Iterator[None]:
 @contextlib.contextmanager
 def as_device() -> Iterator[None]:
     """Inside it, all but the launch goes as on a device, the self-check and the assembler too."""
-    real = gpu_call.launch
+    real = launching.launch
 
     def assemble_and_emulate(layout: Layout, gpu: Gpu) -> Launch:
         if gpu.device is None:
@@ -70,12 +69,12 @@ def as_device() -> Iterator[None]:
             real(layout, gpu)
         return launch(layout, gpu)
 
-    with targeting(device()), mock.patch.object(gpu_call, "launch", assemble_and_emulate):
+    with targeting(device()), mock.patch.object(launching, "launch", assemble_and_emulate):
         yield
 
 
 def launch(layout: Layout, _: Gpu) -> Launch:
-    """Stands in for `gpu_call.launch`. Blocks run one after another."""
+    """Stands in for `launching.launch`. Blocks run one after another."""
     body = thread_module(layout)
     for prefix in (LIBRARY_PREFIX, INSTRUCTION_PREFIX):
         body = body.replace(f'@"{prefix}', '@"')

@@ -4,11 +4,11 @@ from typing import Any
 
 from benchmarks.gpu_check.results import Record
 from cliffless.api.counting import of_executable
-from cliffless.costs import library
-from cliffless.costs.hlo import trips
-from cliffless.costs.hlo.arithmetic import BOOKKEEPING
-from cliffless.costs.hlo.module import Computation
-from cliffless.costs.iterations import trips_of
+from cliffless.counting import library
+from cliffless.counting.hlo import trips
+from cliffless.counting.hlo.arithmetic import BOOKKEEPING
+from cliffless.counting.hlo.module import Computation
+from cliffless.counting.iterations import trips_of
 
 
 def launch_counts(compiled: Any) -> Record:

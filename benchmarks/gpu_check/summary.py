@@ -32,7 +32,7 @@ def _speedup(record: Record) -> float:
 
 
 def _speeds(timed: Sequence[Record]) -> Iterator[str]:
-    from cliffless.costs.units import duration  # not before the environment has been prepared
+    from cliffless.counting.units import duration
 
     if not timed:
         return

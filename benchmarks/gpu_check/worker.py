@@ -16,7 +16,7 @@ from benchmarks.gpu_check.measuring import Measurement
 from benchmarks.gpu_check.progress import Progress
 from benchmarks.gpu_check.results import FAILED, PASSED
 from cliffless.api.measure import warm_up
-from cliffless.passes.kernel.self_check import check_device
+from cliffless.codegen.gpu.self_check import check_device
 
 _STEP_SECONDS, _REHEARSED_STEP_SECONDS = 75, 300
 _TIMING_SECONDS = {"smoke": 0.25, "speed": 0.25, "sweep": 0.05}

@@ -10,10 +10,10 @@ from cliffless.api.optimize import optimize_stablehlo
 from cliffless.api.report import Report
 from cliffless.api.verify import Measurement, Verification, verify
 from cliffless.api.with_cost import with_cost
-from cliffless.costs.call import Call
-from cliffless.costs.result import Cost, Figures
-from cliffless.costs.tally import Unknown
-from cliffless.ir.findings import CliffWarning, Finding
+from cliffless.counting.call import Call
+from cliffless.counting.result import Cost, Figures
+from cliffless.counting.tally import Unknown
+from cliffless.jaxpr.findings import CliffWarning, Finding
 
 __all__ = [
     "Call",

@@ -7,7 +7,7 @@ import pytest
 from helpers import indrnn, indrnn_args
 
 import cliffless
-from cliffless.ir.walk import Pass
+from cliffless.jaxpr.walk import Pass
 from cliffless.passes import pipeline
 
 X, W = indrnn_args()

@@ -10,7 +10,7 @@ from helpers import assert_same, indrnn, indrnn_args, indrnn_scan, normal
 from jax import jit as imported_early
 
 import cliffless
-from cliffless.ir.walk import Pass
+from cliffless.jaxpr.walk import Pass
 from cliffless.passes import pipeline
 
 X, W = indrnn_args()

@@ -13,7 +13,7 @@ from helpers import assert_same, indrnn, indrnn_args, indrnn_scan, run_python
 
 import cliffless
 from cliffless.compat import jaxprs
-from cliffless.ir.walk import Pass
+from cliffless.jaxpr.walk import Pass
 from cliffless.passes import pipeline
 
 X, W = indrnn_args()

@@ -11,8 +11,8 @@ from helpers import indrnn, indrnn_args, indrnn_scan, normal
 import cliffless
 from cliffless.api.differences import differences
 from cliffless.compat import jaxprs
-from cliffless.ir.build import Builder
-from cliffless.ir.walk import Pass
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.walk import Pass
 from cliffless.passes import PASS_NAMES, pipeline
 
 X, W = indrnn_args()

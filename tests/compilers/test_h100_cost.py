@@ -27,7 +27,7 @@ from jax.experimental import sparse
 from jax.experimental.pallas import triton
 
 import cliffless
-from cliffless.costs import library
+from cliffless.counting import library
 
 IS_BEFORE_0_12 = jax.__version_info__ < (0, 12)
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}

@@ -16,11 +16,11 @@ from benchmarks import bodies
 from benchmarks.gpu_check.launch_counts import launch_counts
 from benchmarks.gpu_check.peers import pallas_indrnn
 from benchmarks.programs import PROGRAMS
+from cliffless.codegen.gpu import launching, probes, toolkit
+from cliffless.codegen.llvm import scalar
 from cliffless.compat.gpus import Gpu, driver_version
 from cliffless.compat.targets import tracing_for
-from cliffless.kernels import scalar
-from cliffless.kernels.gpu import toolkit
-from cliffless.passes.kernel import gpu, gpu_call, probes
+from cliffless.passes.kernel import gpu
 
 KERNEL_NAME = r"cliffless_[0-9a-f]{16}"
 NAMES = [
@@ -44,9 +44,9 @@ LOOPS = {name: (lambda p=PROGRAMS[name]: (p.fn, p.make_args()), 1) for name in N
 
 @pytest.fixture
 def launched(monkeypatch):
-    seen, real = [], gpu_call.launch
+    seen, real = [], launching.launch
     monkeypatch.setattr(
-        gpu_call, "launch", lambda layout, target: seen.append(layout) or real(layout, target)
+        launching, "launch", lambda layout, target: seen.append(layout) or real(layout, target)
     )
     return seen
 
@@ -59,7 +59,7 @@ def lowered(fn, args):
 
 def assert_no_spills(layout):
     for capability in (80, 90):
-        kernel, usage = gpu_call.assembled(layout, capability)
+        kernel, usage = launching.assembled(layout, capability)
         assert f".target sm_{capability}" in kernel.text
         assert usage.spilled_bytes == 0
         assert 0 < usage.registers * layout.threads <= 65536
@@ -130,7 +130,7 @@ def test_the_gradient_of_a_flax_rnn_has_no_loop(cell, hidden, launched):
 
 def test_a_block_takes_over_when_a_threads_registers_are_too_few(launched, monkeypatch):
     monkeypatch.setattr(gpu, "seconds_of", lambda layout: 1e-12 * layout.team)
-    assert gpu_call.TARGET in lowered(*bodies.gru(20, 3, steps=11)).as_text()
+    assert launching.TARGET in lowered(*bodies.gru(20, 3, steps=11)).as_text()
     assert launched[0].team == 1
     assert launched[-1].team > 1
     assert_no_spills(launched[-1])
@@ -159,7 +159,7 @@ def test_arithmetic_has_xlas_instructions_and_constants(name, dtype, launched, t
     jax.jit(FORMS[name]).lower(spec("h100", (33,), dtype)).compile(compiler_options=dump)
     stock = "".join(file.read_text() for file in tmp_path.glob("*.ptx"))
     lowered(lambda x: lax.map(FORMS[name], x), [np.zeros((99, 33), dtype)])
-    ours = gpu_call.assembled(*launched, 90)[0].text
+    ours = launching.assembled(*launched, 90)[0].text
     assert roundings(ours) == roundings(stock) != set()
     if dtype == "float32" and name in ("tanh", "erf"):  # the others' are libdevice's
         assert constants(ours) == constants(stock)

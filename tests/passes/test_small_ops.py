@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import cliffless
 from benchmarks.programs import general
-from cliffless.costs.model.control import holds
+from cliffless.counting.model.control import holds
 
 
 def mapped(step, *rows, **options):

@@ -17,7 +17,7 @@ from typing import Any
 
 from cliffless.compat.lowered import bytecode_of, partitions_of
 from cliffless.compat.targets import OFFLINE_ENVIRONMENT, TARGETS, tracing_for
-from cliffless.costs.tpu_cycles import estimated_cycles
+from cliffless.counting.tpu_cycles import estimated_cycles
 
 _PLUG_INS = {"tpu": ("libtpu",), "cuda": ("jax_cuda13_plugin", "jax_cuda12_plugin")}
 _ERROR_CHARACTERS = 2000

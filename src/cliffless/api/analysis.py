@@ -7,9 +7,9 @@ from typing import Any
 
 from cliffless.api import counting
 from cliffless.compat.collector import collection_paused
-from cliffless.costs.marks import ATTRIBUTE
-from cliffless.costs.tally import tally
-from cliffless.ir.findings import CliffWarning
+from cliffless.counting.marks import ATTRIBUTE
+from cliffless.counting.tally import tally
+from cliffless.jaxpr.findings import CliffWarning
 
 _TOTALS = ("flops", "transcendentals", "bytes accessed")
 _OF_AN_OPERAND = re.compile(r"(bytes accessed|utilization)(\d+|out)\{.*\}")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cliffless.api import absent, engine
-from cliffless.costs.call import Rule, registered
-from cliffless.costs.result import Cost
-from cliffless.costs.tally import TripCounts
+from cliffless.counting.call import Rule, registered
+from cliffless.counting.result import Cost
+from cliffless.counting.tally import TripCounts
 
 Trips = int | Mapping[str, int] | None
 

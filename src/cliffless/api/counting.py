@@ -14,12 +14,12 @@ from cliffless.compat import hook, libraries, scopes, tags
 from cliffless.compat.collector import collection_paused
 from cliffless.compat.jaxprs import Jaxpr
 from cliffless.compat.lowered import lowered_platform, peak_bytes, serialised_hlo
-from cliffless.costs.hlo.module import read_module
-from cliffless.costs.kernels import has_pallas_call, with_pallas_marks
-from cliffless.costs.model.reader import read_tree
-from cliffless.costs.result import Cost
-from cliffless.costs.summary import Program, summarise
-from cliffless.costs.tally import TripCounts
+from cliffless.counting.hlo.module import read_module
+from cliffless.counting.kernels import has_pallas_call, with_pallas_marks
+from cliffless.counting.model.reader import read_tree
+from cliffless.counting.result import Cost
+from cliffless.counting.summary import Program, summarise
+from cliffless.counting.tally import TripCounts
 from cliffless.stablehlo import countable
 
 _AS_WRITTEN = "The module is counted as it is written, so nothing is fused or removed"

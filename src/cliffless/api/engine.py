@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from cliffless.ir.findings import CliffWarning
+from cliffless.jaxpr.findings import CliffWarning
 from cliffless.passes import PASS_NAMES
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ try:
     from cliffless.api import trials as trials
     from cliffless.compat import libraries as libraries
     from cliffless.compat import tags as tags
-    from cliffless.costs import declaring as declaring
+    from cliffless.counting import declaring as declaring
     from cliffless.passes import pipeline
 except (ImportError, AttributeError) as error:
     _import_error = error

@@ -8,7 +8,7 @@ from cliffless.api import parsing, reading
 from cliffless.api.parsing import ModuleError
 from cliffless.compat import modules
 from cliffless.compat.lowered import bytecode_of
-from cliffless.ir.findings import Finding
+from cliffless.jaxpr.findings import Finding
 from cliffless.passes.pipeline import Pipeline
 from cliffless.stablehlo.keep import narrow
 from cliffless.stablehlo.rewrite import rewrite_module

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cliffless.api import engine
-from cliffless.ir.findings import Finding
+from cliffless.jaxpr.findings import Finding
 
 PLATFORMS, FORMS = ("cpu", "gpu", "tpu"), ("text", "bytecode", "vhlo")
 

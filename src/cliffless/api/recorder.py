@@ -17,8 +17,8 @@ from cliffless.compat import scopes
 from cliffless.compat.jaxprs import Jaxpr
 from cliffless.compat.lowered import first_device, peak_bytes
 from cliffless.compat.sources import calling_line, definition_of
-from cliffless.ir.findings import CliffWarning, Finding
-from cliffless.ir.sources import UNKNOWN_SOURCE, nearer_the_user
+from cliffless.jaxpr.findings import CliffWarning, Finding
+from cliffless.jaxpr.sources import UNKNOWN_SOURCE, nearer_the_user
 
 EAGER = "eager operations"
 _TRACE_EVENT = "/jax/core/compile/jaxpr_trace_duration"

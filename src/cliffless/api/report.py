@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cliffless.api.absent import Compilation
-from cliffless.costs.result import Cost
-from cliffless.ir.findings import Finding
+from cliffless.counting.result import Cost
+from cliffless.jaxpr.findings import Finding
 from cliffless.report import document, page, terminal
 
 

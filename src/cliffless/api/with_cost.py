@@ -7,8 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from cliffless.api import engine
-from cliffless.costs.marks import Mark, safe_name
-from cliffless.costs.work import Shape, as_count
+from cliffless.counting.marks import Mark, safe_name
+from cliffless.jaxpr.work import Shape, as_count
 
 P = ParamSpec("P")
 R = TypeVar("R")

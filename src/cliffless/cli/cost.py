@@ -8,8 +8,8 @@ from cliffless.api.cost import cost_of_named
 from cliffless.cli import files
 from cliffless.cli.options import positional
 from cliffless.compat.targets import TARGETS
-from cliffless.costs.devices import DEVICES, device_for
-from cliffless.costs.table import ROWS
+from cliffless.counting.devices import DEVICES, device_for
+from cliffless.counting.table import ROWS
 
 
 def cost(

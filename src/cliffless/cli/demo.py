@@ -14,7 +14,7 @@ from cliffless.api import measure
 from cliffless.api.differences import largest_difference
 from cliffless.api.explain import observed
 from cliffless.cli import showcase
-from cliffless.costs.units import duration, ratio
+from cliffless.counting.units import duration, ratio
 from cliffless.report import progress
 
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 import typer
 
 from cliffless.api import limits
-from cliffless.costs.text import printable
+from cliffless.counting.text import printable
 
 
 def name_of(file: str) -> str:

@@ -7,7 +7,7 @@ import sys
 from cliffless.api import engine
 from cliffless.api.install import install
 from cliffless.api.report import Report
-from cliffless.costs.text import printable
+from cliffless.counting.text import printable
 from cliffless.report import document, page, terminal
 
 

@@ -3,11 +3,11 @@
 import math
 
 from cliffless.compat.jaxprs import Eqn
-from cliffless.costs.effort import CYCLE_SECONDS, Effort, effort_of
-from cliffless.ir.atoms import bytes_of
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Declined
-from cliffless.ir.scans import Scan
+from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.scans import Scan
+from cliffless.perf.effort import CYCLE_SECONDS, Effort, effort_of
 
 FEWEST_STEPS = 8
 

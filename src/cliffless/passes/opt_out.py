@@ -15,14 +15,14 @@ from cliffless.compat.foreign import call_equation
 from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.compat.sources import has_scope
 from cliffless.compat.tags import Rewriter, Tag
-from cliffless.costs.model.control import distinct_at_any_depth
-from cliffless.ir.atoms import is_array
-from cliffless.ir.build import inline
-from cliffless.ir.context import Context
-from cliffless.ir.dataflow import use_counts, variables
-from cliffless.ir.findings import Declined, Finding
-from cliffless.ir.sources import source_of
-from cliffless.ir.walk import Pass, apply_everywhere
+from cliffless.counting.model.control import distinct_at_any_depth
+from cliffless.jaxpr.atoms import is_array
+from cliffless.jaxpr.build import inline
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import use_counts, variables
+from cliffless.jaxpr.findings import Declined, Finding
+from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.walk import Pass, apply_everywhere
 
 NAME = "opt_out"
 DETAIL = "the function opted out, so it runs as stock JAX"

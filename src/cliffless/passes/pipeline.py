@@ -13,13 +13,13 @@ from cliffless.compat.collector import collection_paused
 from cliffless.compat.jaxprs import Jaxpr
 from cliffless.compat.sources import definition_of
 from cliffless.compat.tags import Lowering
-from cliffless.costs.kernels import with_pallas_marks
-from cliffless.ir.atoms import bytes_of, shape_of
-from cliffless.ir.context import platform_among, program_context
-from cliffless.ir.findings import CliffWarning, Declined, DeviceLost, Finding
-from cliffless.ir.primitives import PALLAS_KERNELS
-from cliffless.ir.sources import UNKNOWN_SOURCE, source_of
-from cliffless.ir.walk import Pass, apply_everywhere, held_jaxprs
+from cliffless.counting.kernels import with_pallas_marks
+from cliffless.jaxpr.atoms import bytes_of, shape_of
+from cliffless.jaxpr.context import platform_among, program_context
+from cliffless.jaxpr.findings import CliffWarning, Declined, DeviceLost, Finding
+from cliffless.jaxpr.primitives import PALLAS_KERNELS
+from cliffless.jaxpr.sources import UNKNOWN_SOURCE, source_of
+from cliffless.jaxpr.walk import Pass, apply_everywhere, held_jaxprs
 from cliffless.passes import PASS_NAMES, batched_slice, kernel, opt_out, reroll, select, small_ops
 from cliffless.passes.batched_slice.windows import COMBINERS
 from cliffless.passes.forms import FEWEST_STEPS

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from cliffless.ir.findings import Finding
+from cliffless.jaxpr.findings import Finding
 from cliffless.report.excerpts import code_at
 
 VERSION = 1

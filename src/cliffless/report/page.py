@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cliffless.costs import units
-from cliffless.costs.text import printable, shortened
+from cliffless.counting import units
+from cliffless.counting.text import printable, shortened
 from cliffless.report import files, roofline
 from cliffless.report.document import STAGES
 from cliffless.report.excerpts import code_at

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cliffless.costs.text import printable
+from cliffless.counting.text import printable
 
 _PATIENCE_SECONDS, _REFRESH_SECONDS = 2.0, 0.1
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cliffless.costs.devices import DEVICES, Device
-from cliffless.costs.units import quantity
+from cliffless.counting.devices import DEVICES, Device
+from cliffless.counting.units import quantity
 
 WIDTH, HEIGHT = 520, 300
 LEFT, RIGHT, TOP, BOTTOM = 64, 504, 16, 256

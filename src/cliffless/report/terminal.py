@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cliffless.costs.text import aligned, printable, shortened
-from cliffless.costs.units import duration, ratio, size
-from cliffless.ir.findings import Finding
+from cliffless.counting.text import aligned, printable, shortened
+from cliffless.counting.units import duration, ratio, size
+from cliffless.jaxpr.findings import Finding
 from cliffless.report.document import STAGES
 from cliffless.report.excerpts import code_at
 

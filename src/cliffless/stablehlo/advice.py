@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from cliffless.compat.jaxprs import Jaxpr
-from cliffless.ir import calls
-from cliffless.ir.atoms import shape_of
-from cliffless.ir.findings import Finding
-from cliffless.ir.sources import source_of
+from cliffless.jaxpr import calls
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.findings import Finding
+from cliffless.jaxpr.sources import source_of
 from cliffless.passes.select.links import SortedAxes
 from cliffless.passes.select.orders import ORDERING, Order, holds_a_sort, is_internal
 

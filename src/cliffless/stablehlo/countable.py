@@ -14,8 +14,8 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from cliffless.costs.marks import ATTRIBUTE, Mark
-from cliffless.costs.tree import inside_out
+from cliffless.counting.marks import ATTRIBUTE, Mark
+from cliffless.counting.tree import inside_out
 from cliffless.stablehlo.operations import (
     attributes_of,
     body_of,

@@ -9,15 +9,15 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
+from cliffless.codegen.ir import FLOATS
 from cliffless.compat import foreign, jaxprs
 from cliffless.compat.foreign import Foreign, Opaque
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, ShapedArray, Var, aval_of
 from cliffless.compat.sources import Origin
-from cliffless.ir.atoms import is_array, literal_value, shape_of
-from cliffless.ir.build import inline
-from cliffless.ir.findings import Declined
-from cliffless.ir.values import Values
-from cliffless.kernels.ir import FLOATS
+from cliffless.jaxpr.atoms import is_array, literal_value, shape_of
+from cliffless.jaxpr.build import inline
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.values import Values
 from cliffless.stablehlo import indexing, linalg, rules, sorts
 from cliffless.stablehlo.effects import Effects
 from cliffless.stablehlo.operations import (

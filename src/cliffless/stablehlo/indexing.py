@@ -13,9 +13,9 @@ from jax import lax
 from jax.extend.mlir.dialects import stablehlo
 
 from cliffless.compat.jaxprs import Atom, aval_of
-from cliffless.ir.atoms import shape_of
-from cliffless.ir.findings import Declined
-from cliffless.ir.values import Values
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.values import Values
 from cliffless.stablehlo.operations import integers
 from cliffless.stablehlo.rules import Function, combiner_of
 

@@ -15,12 +15,12 @@ from cliffless.compat.jaxprs import Eqn, Jaxpr, standard_promotion
 from cliffless.compat.lowered import partitions_of
 from cliffless.compat.sources import origin_of
 from cliffless.compat.tags import Lowering
-from cliffless.costs.model.control import distinct_at_any_depth
-from cliffless.ir.atoms import shape_of
-from cliffless.ir.findings import Declined, Finding
+from cliffless.counting.model.control import distinct_at_any_depth
+from cliffless.decompositions.expansions import LINEAR_ALGEBRA
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.findings import Declined, Finding
 from cliffless.passes.pipeline import Pipeline
 from cliffless.passes.select.orders import ORDERING
-from cliffless.passes.small_ops.expansions import LINEAR_ALGEBRA
 from cliffless.stablehlo import advice
 from cliffless.stablehlo.importer import Importer
 from cliffless.stablehlo.operations import (

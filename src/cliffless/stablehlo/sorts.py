@@ -14,9 +14,9 @@ from jax import lax
 from cliffless.compat import jaxprs
 from cliffless.compat.foreign import opaque_p
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var, aval_of
-from cliffless.ir.compare import Structure
-from cliffless.ir.dataflow import live_eqns, producers, variables
-from cliffless.ir.findings import Declined
+from cliffless.jaxpr.compare import Structure
+from cliffless.jaxpr.dataflow import live_eqns, producers, variables
+from cliffless.jaxpr.findings import Declined
 from cliffless.stablehlo.rules import Function
 
 _NOT_UNDERSTOOD = "the comparator is not a chain of `<` or `>` on elementwise keys"

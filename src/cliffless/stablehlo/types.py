@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
 
+from cliffless.codegen.ir import DTYPES
 from cliffless.compat.foreign import TOKEN, Foreign, ir_type_of
 from cliffless.compat.jaxprs import ShapedArray
-from cliffless.ir.findings import Declined
-from cliffless.kernels.ir import DTYPES
+from cliffless.jaxpr.findings import Declined
 
 _MORE_DTYPES = "float16", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2"
 _LARGEST_CONSTANT = 2**20  # elements; a larger one is carried through, and not copied

@@ -10,7 +10,7 @@ from backends import fires, on_each_backend
 from helpers import normal
 from jax import lax
 
-from cliffless.kernels.ir import BFLOAT16
+from cliffless.codegen.ir import BFLOAT16
 
 pytestmark = [on_each_backend, pytest.mark.on_device]
 

@@ -9,7 +9,7 @@ from jax import lax
 
 import cliffless
 from benchmarks import bodies
-from cliffless.ir.findings import Declined
+from cliffless.jaxpr.findings import Declined
 from cliffless.passes.kernel import availability
 
 X, W = indrnn_args()

@@ -14,7 +14,7 @@ import cliffless
 from benchmarks import bodies
 from benchmarks.programs import general
 from cliffless.api.explain import observed
-from cliffless.kernels import scalar
+from cliffless.codegen.llvm import scalar
 
 
 def fires(fn, *args, **options):

@@ -14,10 +14,10 @@ import cliffless
 from benchmarks import bodies
 from benchmarks.gpu_check import emulator
 from cliffless.api.explain import observed
+from cliffless.codegen import ir
+from cliffless.codegen.gpu import launching, layouts, ptx, toolkit
 from cliffless.compat.gpus import Gpu, gpu_for
-from cliffless.kernels import ir
-from cliffless.kernels.gpu import layouts, ptx, toolkit
-from cliffless.passes.kernel import gpu, gpu_call
+from cliffless.passes.kernel import gpu
 
 pytestmark = [pytest.mark.on_device, needs_gpu_backend]
 
@@ -30,13 +30,13 @@ def details(fn, *args, kind="kernel", **options):
 
 def spilling(monkeypatch, does_it):
     """Makes the assembler say so of some layouts. Returns a list of those that it is given."""
-    tried, module = [], emulator if CPU else gpu_call
+    tried, module = [], emulator if CPU else launching
     real = module.launch
 
     def launch(layout, target):
         tried.append(layout)
         if does_it(layout):
-            raise gpu_call.Spills("a step does not fit in the registers")
+            raise launching.Spills("a step does not fit in the registers")
         return real(layout, target)
 
     monkeypatch.setattr(module, "launch", launch)
@@ -160,7 +160,7 @@ def lowered_for_cuda(fn, *args):
 def test_ptx_is_launched_through_xlas_own_call():
     text, _ = lowered_for_cuda(rotating, np.zeros(128, np.int32), np.zeros((9, 128), np.int32))
     assert all(
-        word in text for word in (gpu_call.TARGET, "bar.sync", ".maxntid", "shared_mem_bytes")
+        word in text for word in (launching.TARGET, "bar.sync", ".maxntid", "shared_mem_bytes")
     )
     assert "stablehlo.while" not in text
 

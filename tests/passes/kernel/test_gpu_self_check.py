@@ -11,11 +11,10 @@ from helpers import indrnn_args, indrnn_scan
 
 import cliffless
 from benchmarks.gpu_check import device, emulator
+from cliffless.codegen.gpu import launching, layouts, maths, probes, self_check, toolkit
+from cliffless.codegen.gpu.emitter import LIBRARY_PREFIX, thread_module
 from cliffless.compat.gpus import Gpu
-from cliffless.ir.findings import Declined
-from cliffless.kernels.gpu import layouts, maths, toolkit
-from cliffless.kernels.gpu.emitter import LIBRARY_PREFIX, thread_module
-from cliffless.passes.kernel import gpu_call, probes, self_check
+from cliffless.jaxpr.findings import Declined
 
 pytestmark = [pytest.mark.on_device, needs_gpu_backend]
 
@@ -24,14 +23,14 @@ pytestmark = [pytest.mark.on_device, needs_gpu_backend]
 def unchecked(monkeypatch):
     monkeypatch.setattr(self_check, "_faults", {})
     if CPU:
-        monkeypatch.setattr(gpu_call, "launch", emulator.launch)
+        monkeypatch.setattr(launching, "launch", emulator.launch)
     return device.current(rehearse=TESTS_ON != "device")
 
 
 @pytest.mark.skipif(not RUNS, reason="it needs a device")
 def test_it_runs_once_and_covers_what_kernels_use(unchecked, monkeypatch):
-    launched, real = [], gpu_call.launch
-    monkeypatch.setattr(gpu_call, "launch", lambda *args: launched.append(args[0]) or real(*args))
+    launched, real = [], launching.launch
+    monkeypatch.setattr(launching, "launch", lambda *args: launched.append(args[0]) or real(*args))
     if CPU:
         monkeypatch.setattr(toolkit, "libdevice", lambda: "the C library stands in for it")
     with jax.checking_leaks():
@@ -63,7 +62,7 @@ def turns_kernels_off(gpu, cause):
 
 @on_the_host
 def test_an_old_driver_is_refused_before_any_launch(unchecked, monkeypatch):
-    monkeypatch.delattr(gpu_call, "launch")
+    monkeypatch.delattr(launching, "launch")
     turns_kernels_off(replace(unchecked, driver=11040), "CUDA 11.8, and this is for CUDA 11.4")
 
 

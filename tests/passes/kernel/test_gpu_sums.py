@@ -12,12 +12,13 @@ from jax import lax
 
 import cliffless
 from benchmarks import bodies
+from cliffless.codegen import region
+from cliffless.codegen.lower import control
 from cliffless.compat import jaxprs
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Declined
-from cliffless.ir.scans import Scan
-from cliffless.kernels.general import control
-from cliffless.passes.kernel import fission, gpu, surroundings
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.scans import Scan
+from cliffless.passes.kernel import fission, gpu
 from cliffless.passes.kernel.sums import Step
 
 pytestmark = [pytest.mark.on_device, needs_gpu_backend]
@@ -65,7 +66,7 @@ def as_if_large(monkeypatch):
 
 @pytest.fixture
 def overwrites_at_any_size(monkeypatch):
-    monkeypatch.setattr(surroundings, "_SMALLEST_REUSED_BYTES", 0)
+    monkeypatch.setattr(region, "_SMALLEST_REUSED_BYTES", 0)
     for module in (control, fission):
         monkeypatch.setattr(module, "MOST_COPIED", 0)
 
@@ -137,7 +138,7 @@ def taken_apart(fn, *args):
     """The results with each scan's sums taken out, still as scans, and how many there then are."""
     closed = jaxprs.without_dead_code(jax.make_jaxpr(fn)(*args))
     context = Context("gpu", donated=frozenset(range(len(args))))
-    around, eqns = surroundings.Neighbourhood(closed, context), []
+    around, eqns = region.Neighbourhood(closed, context), []
     for eqn in closed.eqns:
         is_scan = eqn.primitive.name == "scan"
         eqns += (is_scan and fission.with_sums_apart(Scan(eqn), around, context)) or [eqn]

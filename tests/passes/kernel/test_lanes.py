@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import cliffless
-from cliffless.kernels.ir import BFLOAT16
+from cliffless.codegen.ir import BFLOAT16
 
 X, W = indrnn_args()
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import check, indrnn, indrnn_args, indrnn_scan, normal, rewrite
 
-from cliffless.costs.effort import effort_of
+from cliffless.perf.effort import effort_of
 
 STEPS = 32
 X, W = indrnn_args(STEPS)

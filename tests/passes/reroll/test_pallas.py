@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from benchmarks.programs.rolling import pallas_indrnn, recurrence_args
 from cliffless.compat.jaxprs import check_jaxpr, evaluate, with_eqns
-from cliffless.ir.context import Context
+from cliffless.jaxpr.context import Context
 from cliffless.passes import reroll
 
 X = normal(256, 128)

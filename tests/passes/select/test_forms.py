@@ -19,7 +19,7 @@ from helpers import check, normal
 from jax import lax
 
 import cliffless
-from cliffless.kernels.cpu.select import long_rows
+from cliffless.codegen.algorithms.select import long_rows
 
 
 def sorted_at(*parts, axis=-1):

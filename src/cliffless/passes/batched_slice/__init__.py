@@ -20,14 +20,14 @@ from jax import lax
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var, aval_of
-from cliffless.ir.atoms import is_array, size_of
-from cliffless.ir.build import Builder
-from cliffless.ir.context import Context
-from cliffless.ir.dataflow import fold_copies, live_eqns, producers
-from cliffless.ir.findings import Declined, Finding
-from cliffless.ir.sharding import Splits
-from cliffless.ir.sources import source_of
-from cliffless.ir.values import Values
+from cliffless.jaxpr.atoms import is_array, size_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import fold_copies, live_eqns, producers
+from cliffless.jaxpr.findings import Declined, Finding
+from cliffless.jaxpr.sharding import Splits
+from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.values import Values
 from cliffless.passes.batched_slice import tpu
 from cliffless.passes.batched_slice.shared import Shared, as_shared
 from cliffless.passes.batched_slice.windows import COMBINERS, Windows, windows_of

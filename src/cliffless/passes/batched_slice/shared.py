@@ -12,14 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cliffless.codegen import ir
+from cliffless.codegen.algorithms import row_scatter
+from cliffless.codegen.cpu import loader
+from cliffless.codegen.cpu.host import host
 from cliffless.compat.jaxprs import Atom, Var
 from cliffless.compat.kernel_call import kernel_call
-from cliffless.costs.kernels import with_own_cost
-from cliffless.ir.build import Builder
-from cliffless.ir.values import Values
-from cliffless.kernels import ir
-from cliffless.kernels.cpu import loader, row_scatter
-from cliffless.kernels.cpu.host import host
+from cliffless.counting.kernels import with_own_cost
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.values import Values
 from cliffless.passes.batched_slice.windows import Windows, combined
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cliffless.ir.findings import Declined
+from cliffless.jaxpr.findings import Declined
 from cliffless.passes.batched_slice import dense, elements
 from cliffless.passes.batched_slice.dense import Method
 from cliffless.passes.batched_slice.windows import Windows

@@ -12,11 +12,11 @@ import numpy as np
 from jax import lax
 
 from cliffless.compat.jaxprs import Eqn, aval_of
-from cliffless.ir.arrays import clamped, rearranged
-from cliffless.ir.atoms import shape_of
-from cliffless.ir.axes import Shape
-from cliffless.ir.indexing import Indexing, indexing_of
-from cliffless.ir.values import Values
+from cliffless.jaxpr.arrays import clamped, rearranged
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.axes import Shape
+from cliffless.jaxpr.indexing import Indexing, indexing_of
+from cliffless.jaxpr.values import Values
 
 
 def _add(old: Any, new: Any) -> Any:

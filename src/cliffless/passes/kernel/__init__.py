@@ -10,23 +10,23 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cliffless.codegen.call import Plan, Replacement
+from cliffless.codegen.region import Neighbourhood
 from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, inside_shard_map, with_eqns, with_jaxpr_swapped
-from cliffless.costs.kernels import with_own_cost
-from cliffless.ir.context import Context
-from cliffless.ir.dataflow import live_eqns
-from cliffless.ir.findings import Declined, Finding
-from cliffless.ir.scans import Scan
-from cliffless.ir.sharding import Placement, Splits
-from cliffless.ir.sources import source_of
+from cliffless.counting.kernels import with_own_cost
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import live_eqns
+from cliffless.jaxpr.findings import Declined, Finding
+from cliffless.jaxpr.scans import Scan
+from cliffless.jaxpr.sharding import Placement, Splits
+from cliffless.jaxpr.sources import source_of
 from cliffless.passes import small_ops
 from cliffless.passes.forms import describe_scan, tile_against_launches, unrolling_is_a_cliff
 from cliffless.passes.kernel.availability import check_may_be_a_kernel
-from cliffless.passes.kernel.call import Plan, Replacement
 from cliffless.passes.kernel.general import plan_general_kernel
 from cliffless.passes.kernel.gpu import plan_gpu_kernels
 from cliffless.passes.kernel.plan import plan_kernel
 from cliffless.passes.kernel.shards import per_shard
-from cliffless.passes.kernel.surroundings import Neighbourhood
 from cliffless.passes.kernel.unreached import unreached_loops
 
 

@@ -1,16 +1,15 @@
 """Whether any pass may call generated code here."""
 
+from cliffless.codegen.cpu.host import host
+from cliffless.codegen.cpu.loader import check_loading
+from cliffless.codegen.gpu.ptx import OLDEST_CAPABILITY
+from cliffless.codegen.llvm.library import check_llvm_loaded
 from cliffless.compat.jaxprs import Eqn
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Declined
-from cliffless.kernels.cpu.host import host
-from cliffless.kernels.cpu.loader import check_loading
-from cliffless.kernels.gpu.ptx import OLDEST_CAPABILITY
-from cliffless.kernels.llvm import check_llvm_loaded
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Declined
 from cliffless.passes.forms import FEWEST_STEPS
 from cliffless.passes.kernel import slow_maths
 
-TOO_LARGE = "the body is too large to compile quickly; write its repeated parts as inner loops"
 TOO_SHORT = "the loop is short, and a call would slow the loop around it"
 SECONDS_IN_A_LOOP = 5e-6  # a call keeps XLA from compiling the loop around it as one function
 

@@ -21,20 +21,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cliffless.codegen.lower.control import MOST_COPIED
+from cliffless.codegen.lower.lanes import Lanes
+from cliffless.codegen.lower.opening import opened_as_written
+from cliffless.codegen.region import Neighbourhood
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
-from cliffless.ir.atoms import bytes_of, shape_of
-from cliffless.ir.build import Builder
-from cliffless.ir.context import Context
-from cliffless.ir.dataflow import live_eqns, variables
-from cliffless.ir.findings import Declined
-from cliffless.ir.scans import Scan
-from cliffless.kernels.general.batches import Batches
-from cliffless.kernels.general.control import MOST_COPIED
+from cliffless.jaxpr.atoms import bytes_of, shape_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import live_eqns, variables
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.scans import Scan
 from cliffless.passes.forms import allowed_growth_of
-from cliffless.passes.kernel.opening import opened_as_written
 from cliffless.passes.kernel.sums import Step, Sum
-from cliffless.passes.kernel.surroundings import Neighbourhood
 
 _MOST_SUMS = 16  # each is a kernel to compile
 
@@ -96,22 +96,22 @@ def _slots(
     plain = Builder(scan.eqn)
     _write_main(plain, scan, step, saved, {})
     body, _ = opened_as_written(plain.eqns[-1], around, context, lambda _: None)
-    batches = Batches(body)
+    lanes = Lanes(body)
 
     def lane_axes(sequence: Atom) -> list[int]:
-        own = batches.of(sequence)[1:]
-        return [own.index(lane) for lane in batches.lanes if lane in own]
+        own = lanes.of(sequence)[1:]
+        return [own.index(lane) for lane in lanes.axes if lane in own]
 
     sequences = {row: step.operands[row] for row in free}
     rows = {  # a kernel would copy a small one, and not overwrite it
         row: lane_axes(sequence)
         for row, sequence in sequences.items()
-        if math.prod(batches.own_shape(sequence)) > MOST_COPIED
+        if math.prod(lanes.own_shape(sequence)) > MOST_COPIED
     }
     slots = {}
     for var, stack in zip(saved[::-1], body.results[::-1], strict=False):
-        choices = (_Slot(row, lane_axes(stack), lanes) for row, lanes in rows.items())
-        if slot := next((each for each in choices if _fits(var, each, len(batches.lanes))), None):
+        choices = (_Slot(row, lane_axes(stack), axes) for row, axes in rows.items())
+        if slot := next((each for each in choices if _fits(var, each, len(lanes.axes))), None):
             slots[var] = slot
             del rows[slot.row]
     return slots

@@ -9,29 +9,28 @@ Preconditions, beyond those of `availability`:
 import math
 from collections.abc import Sequence
 
+from cliffless.codegen import ir
+from cliffless.codegen.call import Plan, cpu_launch, describe_on_cpu
+from cliffless.codegen.cpu import groups
+from cliffless.codegen.cpu.host import host
+from cliffless.codegen.lower.fusion import is_on_demand
+from cliffless.codegen.lower.opening import TOO_LARGE, opened
+from cliffless.codegen.lower.program import JOINS, Body, Loop, Update, every_node, name_of
+from cliffless.codegen.lower.reductions import LONG_SUM, LONGEST_CHAIN
+from cliffless.codegen.region import Neighbourhood
 from cliffless.compat.jaxprs import Eqn, aval_of
-from cliffless.costs.model.trips import most_trips
-from cliffless.ir.atoms import bytes_of, shape_of, size_of
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Declined
-from cliffless.kernels import ir
-from cliffless.kernels.cpu import groups
-from cliffless.kernels.cpu.host import host
-from cliffless.kernels.general.fusion import is_on_demand
-from cliffless.kernels.general.program import JOINS, Body, Loop, Update, every_node, name_of
-from cliffless.kernels.general.reductions import LONG_SUM, LONGEST_CHAIN
+from cliffless.counting.model.trips import most_trips
+from cliffless.decompositions.expansions import LINEAR_ALGEBRA
+from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.products import LARGE_PRODUCT, sides_of
 from cliffless.passes.kernel.availability import (
     SECONDS_IN_A_LOOP,
-    TOO_LARGE,
     TOO_SHORT,
     check_may_be_a_kernel,
 )
-from cliffless.passes.kernel.call import Plan, cpu_launch, describe_on_cpu
-from cliffless.passes.kernel.opening import opened
-from cliffless.passes.kernel.products import LARGE_PRODUCT, sides_of
-from cliffless.passes.kernel.surroundings import Neighbourhood
 from cliffless.passes.kernel.translations import NEEDS_MEMORY, spare_bytes, translations
-from cliffless.passes.small_ops.expansions import LINEAR_ALGEBRA
 
 _QUICK_CODE, _MOST_CODE = 1500, 8000  # LLVM takes about half a millisecond for each
 _ASSUMED_THREADS, _STEPS_OF_AN_INNER_WHILE = 2, 4

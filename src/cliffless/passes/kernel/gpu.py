@@ -14,25 +14,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from cliffless.codegen.call import Launch, Plan, Replacement, describe
+from cliffless.codegen.gpu import launching
+from cliffless.codegen.gpu.estimate import seconds_of, team_estimate
+from cliffless.codegen.gpu.layout import Layout
+from cliffless.codegen.gpu.layouts import MOST_ARGUMENTS, MOST_BLOCKS, layouts
+from cliffless.codegen.gpu.self_check import check_device
+from cliffless.codegen.lower.opening import TOO_LARGE, opened
+from cliffless.codegen.lower.program import Body
+from cliffless.codegen.region import Neighbourhood
 from cliffless.compat.gpus import Gpu
 from cliffless.compat.jaxprs import Atom, Eqn
-from cliffless.ir.atoms import bytes_of
-from cliffless.ir.context import Context
-from cliffless.ir.dataflow import live_eqns, variables
-from cliffless.ir.findings import Declined
-from cliffless.ir.scans import Scan
-from cliffless.kernels.general.program import Body
-from cliffless.kernels.gpu.estimate import seconds_of, team_estimate
-from cliffless.kernels.gpu.layout import Layout
-from cliffless.kernels.gpu.layouts import MOST_ARGUMENTS, MOST_BLOCKS, layouts
-from cliffless.passes.kernel import gpu_call, launches
-from cliffless.passes.kernel.availability import TOO_LARGE, check_may_be_a_kernel
-from cliffless.passes.kernel.call import Launch, Plan, Replacement, describe
+from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import live_eqns, variables
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.products import LARGE_PRODUCT, sides_of
+from cliffless.jaxpr.scans import Scan
+from cliffless.passes.kernel import launches
+from cliffless.passes.kernel.availability import check_may_be_a_kernel
 from cliffless.passes.kernel.fission import with_sums_apart
-from cliffless.passes.kernel.opening import opened
-from cliffless.passes.kernel.products import LARGE_PRODUCT, sides_of
-from cliffless.passes.kernel.self_check import check_device
-from cliffless.passes.kernel.surroundings import Neighbourhood
 from cliffless.passes.kernel.translations import NEEDS_MEMORY, spare_bytes, translations
 
 _MARGIN = 1.5  # the model has not been fitted to a device
@@ -121,9 +122,9 @@ def _plans(shortlists: Iterable[Shortlist], allowed: float, gpu: Gpu) -> Mapping
 def _first_to_fit(candidates: Sequence[Candidate], gpu: Gpu) -> tuple[Candidate, Launch]:
     *earlier, last = candidates[:_MOST_TRIES]
     for candidate in earlier:
-        with contextlib.suppress(gpu_call.Spills):
-            return candidate, gpu_call.launch(candidate.layout, gpu)
-    return last, gpu_call.launch(last.layout, gpu)
+        with contextlib.suppress(launching.Spills):
+            return candidate, launching.launch(candidate.layout, gpu)
+    return last, launching.launch(last.layout, gpu)
 
 
 def _plan(options: Shortlist, chosen: Candidate, launch: Launch) -> Plan:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cliffless.codegen.ir import Axis
+from cliffless.codegen.lower.lanes import Lanes
+from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var, aval_of
-from cliffless.ir.atoms import literal_value, shape_of
-from cliffless.ir.sharding import Split
-from cliffless.kernels.general.batches import Batches
-from cliffless.kernels.general.program import Body, Branching, Loop, Node, Update
-from cliffless.kernels.ir import Axis
+from cliffless.jaxpr.atoms import literal_value, shape_of
+from cliffless.jaxpr.sharding import Split
 
 _Values = dict[Var, Any]
 
@@ -21,8 +21,8 @@ _Values = dict[Var, Any]
 class LocalProgram:
     """To be made and run inside the `shard_map` that splits these lanes."""
 
-    def __init__(self, batches: Batches, by_lane: Mapping[Axis, Split]) -> None:
-        self._batches, self._by_lane = batches, by_lane
+    def __init__(self, lanes: Lanes, by_lane: Mapping[Axis, Split]) -> None:
+        self._lanes, self._by_lane = lanes, by_lane
         # Asked for here, because it is an effect, which a kernel's body cannot have.
         self._shard = {split: lax.axis_index(split.names) for split in by_lane.values()}
 
@@ -33,7 +33,7 @@ class LocalProgram:
         return self._read(body.results, values)
 
     def _splits(self, atom: Atom) -> dict[int, Split]:
-        lanes = enumerate(self._batches.of(atom))
+        lanes = enumerate(self._lanes.of(atom))
         return {axis: self._by_lane[lane] for axis, lane in lanes if lane and lane in self._by_lane}
 
     def _narrowed(self, sizes: Sequence[int], atom: Atom) -> tuple[int, ...]:

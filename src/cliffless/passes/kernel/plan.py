@@ -8,30 +8,31 @@ Preconditions, beyond those of `availability`:
 
 import math
 
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Declined
-from cliffless.ir.scans import Scan
-from cliffless.kernels import ir, lanes
-from cliffless.kernels.cpu.handler import handler_module
-from cliffless.kernels.cpu.host import host
-from cliffless.kernels.cpu.schedule import Schedule, schedule
+from cliffless.codegen import ir
+from cliffless.codegen.call import Plan, cpu_launch, describe_on_cpu
+from cliffless.codegen.cpu.handler import handler_module
+from cliffless.codegen.cpu.host import host
+from cliffless.codegen.cpu.schedule import Schedule, schedule
+from cliffless.codegen.lower import scans
+from cliffless.codegen.lower.opening import TOO_LARGE
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.scans import Scan
 from cliffless.passes.kernel.availability import (
     SECONDS_IN_A_LOOP,
-    TOO_LARGE,
     TOO_SHORT,
     check_may_be_a_kernel,
 )
-from cliffless.passes.kernel.call import Plan, cpu_launch, describe_on_cpu
 
 _MOST_STATEMENTS = 3000
 _MOST_NESTS = 16
 _MOST_REPEATED_WORK = 2
 
 
-def plan_kernel(scan: Scan, around: lanes.Surroundings, context: Context) -> Plan:
+def plan_kernel(scan: Scan, around: scans.Surroundings, context: Context) -> Plan:
     """Raises `Declined` with the precondition that does not hold. Compiles nothing."""
     check_may_be_a_kernel(scan.eqn, context)
-    kernel, inputs = lanes.translate(scan, around)
+    kernel, inputs = scans.translate(scan, around)
     statements = sum(1 for nest in kernel.nests for _ in ir.walk(nest.body))
     if statements > _MOST_STATEMENTS or len(kernel.nests) > _MOST_NESTS:
         raise Declined(TOO_LARGE)
@@ -51,9 +52,9 @@ def becomes_a_kernel(scan: Scan, context: Context) -> bool:
     """Whether the scan qualifies for this kind by itself, before its surroundings are known."""
     if context.platform != "cpu":
         return False
-    results = [lanes.Result(position, (var,)) for position, var in enumerate(scan.eqn.outvars)]
+    results = [scans.Result(position, (var,)) for position, var in enumerate(scan.eqn.outvars)]
     try:
-        plan_kernel(scan, lanes.Surroundings(results), context)
+        plan_kernel(scan, scans.Surroundings(results), context)
     except Declined:
         return False
     return True

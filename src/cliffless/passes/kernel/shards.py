@@ -6,7 +6,7 @@ XLA would gather the operands of a kernel, but inside `shard_map` the loop can b
 
 Preconditions:
 1. The sharding of every operand is known, on one mesh whose axes are all automatic or all explicit.
-2. Some axis is split, and every split axis is one of independent lanes (`batches`).
+2. Some axis is split, and every split axis is one of independent lanes (`lanes`).
 3. Operands agree on how each is split, and the shards are equal.
 """
 
@@ -17,17 +17,17 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from cliffless.codegen.ir import Axis
+from cliffless.codegen.lower.lanes import Lanes
+from cliffless.codegen.lower.opening import opened_as_written
+from cliffless.codegen.region import Neighbourhood
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
-from cliffless.ir.build import Builder
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Declined
-from cliffless.ir.sharding import Placement, Split, Splits, has_explicit_axes, unknown_split
-from cliffless.kernels.general.batches import Batches
-from cliffless.kernels.ir import Axis
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.sharding import Placement, Split, Splits, has_explicit_axes, unknown_split
 from cliffless.passes.kernel.local import LocalProgram
-from cliffless.passes.kernel.opening import opened_as_written
-from cliffless.passes.kernel.surroundings import Neighbourhood
 
 _USE_SHARD_MAP = "inside `jax.shard_map` the loop can be a kernel on each shard"
 _NOT_KNOWN = (
@@ -60,8 +60,8 @@ def per_shard(loop: Eqn, around: Neighbourhood, splits: Splits, context: Context
         raise Declined(
             f"the body has a sharded type that kernels lack; {_USE_SHARD_MAP}"
         ) from error
-    batches, inputs = Batches(body), body.outer()
-    by_lane = _split_lanes(batches, {var: placement_of(var) for var in inputs}, mesh)
+    lanes, inputs = Lanes(body), body.outer()
+    by_lane = _split_lanes(lanes, {var: placement_of(var) for var in inputs}, mesh)
     names = {name for split in by_lane.values() for name in split.names}
     if (
         context.in_loop
@@ -71,7 +71,7 @@ def per_shard(loop: Eqn, around: Neighbourhood, splits: Splits, context: Context
         raise Declined(_NOT_KNOWN)  # XLA may have split the outer loop's carries over the others
 
     def placed(atom: Atom) -> Placement:
-        return tuple(by_lane.get(lane) if lane else None for lane in batches.of(atom))
+        return tuple(by_lane.get(lane) if lane else None for lane in lanes.of(atom))
 
     placements = dict(zip(loop.outvars, map(placed, body.results), strict=True))
     if mesh.explicit_axes and any(unknown_split(var) != each for var, each in placements.items()):
@@ -81,9 +81,7 @@ def per_shard(loop: Eqn, around: Neighbourhood, splits: Splits, context: Context
         return tuple(PartitionSpec(*(s and s.names for s in placed(atom))) for atom in atoms)
 
     def local(*values: Any) -> tuple[Any, ...]:
-        return tuple(
-            LocalProgram(batches, by_lane).run(body, dict(zip(inputs, values, strict=True)))
-        )
+        return tuple(LocalProgram(lanes, by_lane).run(body, dict(zip(inputs, values, strict=True))))
 
     on_each = jax.shard_map(
         local,
@@ -118,10 +116,10 @@ def _mesh_of(loop: Eqn, splits: Sequence[Split]) -> Any:
     return mesh
 
 
-def _split_lanes(batches: Batches, inputs: Mapping[Var, Placement], mesh: Any) -> dict[Axis, Split]:
+def _split_lanes(lanes: Lanes, inputs: Mapping[Var, Placement], mesh: Any) -> dict[Axis, Split]:
     by_lane: dict[Axis, Split] = {}
     for var, placement in inputs.items():
-        for lane, split in zip(batches.of(var), placement, strict=True):
+        for lane, split in zip(lanes.of(var), placement, strict=True):
             if split is None or (split.mesh == mesh and split.shards == 1):
                 continue
             if split.mesh != mesh:

@@ -1,14 +1,14 @@
 """The functions that XLA computes faster on a CPU than a kernel does."""
 
+from cliffless.codegen.ir import FLOAT64, FLOATS
+from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
+from cliffless.codegen.lower.elementwise import EXPANDED_POWERS
 from cliffless.compat.jaxprs import Eqn, Literal, aval_of
-from cliffless.costs.effort import effort_of
-from cliffless.costs.model.control import distinct_at_any_depth
-from cliffless.ir.atoms import literal_value, size_of
-from cliffless.ir.findings import Declined
-from cliffless.ir.walk import subjaxprs
-from cliffless.kernels.elementwise import EXPANDED_POWERS
-from cliffless.kernels.ir import FLOAT64, FLOATS
-from cliffless.kernels.scalar import LIBRARY_FUNCTIONS
+from cliffless.counting.model.control import distinct_at_any_depth
+from cliffless.jaxpr.atoms import literal_value, size_of
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.walk import subjaxprs
+from cliffless.perf.effort import effort_of
 
 _SLOWER_IN_FLOAT64, _FEW_LANES, _SHORT_BODY = ("tanh", "erf", "log"), 4, 50
 _FREE_CALLS, _CALLS_PER_LAUNCH = 2, 8

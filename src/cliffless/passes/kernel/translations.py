@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterator
 
+from cliffless.codegen.lower.control import Translation, translate
+from cliffless.codegen.lower.lanes import Lanes
+from cliffless.codegen.lower.program import Body, Loop, every_node, name_of
 from cliffless.compat.jaxprs import Eqn, Var
-from cliffless.ir.atoms import bytes_of
-from cliffless.kernels.general.batches import Batches
-from cliffless.kernels.general.control import Translation, translate
-from cliffless.kernels.general.program import Body, Loop, every_node, name_of
+from cliffless.jaxpr.atoms import bytes_of
 from cliffless.passes.forms import allowed_growth_of
 
 NEEDS_MEMORY = "the kernel would need more memory than XLA's loop"
@@ -14,10 +14,10 @@ NEEDS_MEMORY = "the kernel would need more memory than XLA's loop"
 
 def translations(body: Body, reusable: Collection[Var]) -> Iterator[Translation]:
     """With its independent lanes apart, if it has any, and as one lane."""
-    batches = Batches(body)
-    if batches.lanes:
-        yield translate(body, batches, reusable)
-    yield translate(body, Batches(), reusable)
+    lanes = Lanes(body)
+    if lanes.axes:
+        yield translate(body, lanes, reusable)
+    yield translate(body, Lanes(), reusable)
 
 
 def spare_bytes(loop: Eqn, body: Body) -> int:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from cliffless.compat.jaxprs import Eqn, Jaxpr
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Finding
-from cliffless.ir.primitives import PALLAS_KERNELS
-from cliffless.ir.sources import nearer_the_user, source_of
-from cliffless.ir.walk import held_jaxprs, is_entered
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Finding
+from cliffless.jaxpr.primitives import PALLAS_KERNELS
+from cliffless.jaxpr.sources import nearer_the_user, source_of
+from cliffless.jaxpr.walk import held_jaxprs, is_entered
 
 
 def unreached_loops(jaxpr: Jaxpr, context: Context) -> Iterator[Finding]:

@@ -13,14 +13,13 @@ Preconditions:
 
 from cliffless.compat.jaxprs import Eqn, Jaxpr, with_eqns, with_jaxpr_swapped
 from cliffless.compat.modules import can_lower
-from cliffless.costs.effort import effort_of
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Declined, Finding
-from cliffless.ir.primitives import PALLAS_KERNELS, kernel_jaxprs
-from cliffless.ir.scans import Scan
-from cliffless.ir.sharding import WOULD_GATHER
-from cliffless.ir.sources import source_of
-from cliffless.ir.walk import Pass, apply_everywhere
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Declined, Finding
+from cliffless.jaxpr.primitives import PALLAS_KERNELS, kernel_jaxprs
+from cliffless.jaxpr.scans import Scan
+from cliffless.jaxpr.sharding import WOULD_GATHER
+from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.walk import Pass, apply_everywhere
 from cliffless.passes.forms import FEWEST_STEPS, describe_scan, tile_size, unrolling_is_a_cliff
 from cliffless.passes.kernel.plan import becomes_a_kernel
 from cliffless.passes.reroll.attempt import roll
@@ -32,6 +31,7 @@ from cliffless.passes.reroll.pallas import with_static_slices
 from cliffless.passes.reroll.residuals import with_fewer_residuals
 from cliffless.passes.reroll.triangles import with_lengths_as_operands
 from cliffless.passes.reroll.wiring import Loop, Wiring
+from cliffless.perf.effort import effort_of
 
 _ROUNDS = 3  # each can roll the scans of the one before into an outer loop
 _ATTEMPTS = 6

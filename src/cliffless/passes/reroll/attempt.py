@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from cliffless.codegen.region import Neighbourhood
 from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, constants_of, with_eqns
-from cliffless.costs.units import size
-from cliffless.ir.atoms import bytes_of
-from cliffless.ir.context import Context
-from cliffless.ir.dataflow import producers
-from cliffless.ir.findings import Declined, without_advice
-from cliffless.ir.scans import Scan
-from cliffless.ir.windows import WindowFinder
+from cliffless.counting.units import size
+from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import producers
+from cliffless.jaxpr.findings import Declined, without_advice
+from cliffless.jaxpr.scans import Scan
+from cliffless.jaxpr.windows import WindowFinder
 from cliffless.passes import forms
 from cliffless.passes.kernel.plan import becomes_a_kernel
-from cliffless.passes.kernel.surroundings import Neighbourhood
 from cliffless.passes.reroll import maps, pallas
 from cliffless.passes.reroll.budget import Uses, over_budget
 from cliffless.passes.reroll.candidates import compile_seconds

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from cliffless.compat.jaxprs import Jaxpr, Var
-from cliffless.ir.atoms import bytes_of
-from cliffless.ir.dataflow import variables
+from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.dataflow import variables
 from cliffless.passes.forms import WRITE_A_SCAN, allowed_growth
 from cliffless.passes.reroll.gathers import MOST_SLICED_ROWS
 from cliffless.passes.reroll.wiring import Loop

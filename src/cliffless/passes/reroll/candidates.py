@@ -7,15 +7,15 @@ from itertools import pairwise
 import numpy as np
 
 from cliffless.compat.jaxprs import Eqn, Var
-from cliffless.costs.effort import effort_of
-from cliffless.ir.atoms import bytes_of
-from cliffless.ir.compare import Structure, is_contiguous_slice, recurring
-from cliffless.ir.primitives import only_reshapes
-from cliffless.ir.windows import cuts_windows
+from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.compare import Structure, is_contiguous_slice, recurring
+from cliffless.jaxpr.primitives import only_reshapes
+from cliffless.jaxpr.windows import cuts_windows
 from cliffless.passes.forms import FEWEST_STEPS, is_compile_cliff, unrolled_compile_seconds
 from cliffless.passes.reroll.repeats import Repeat, find_repeats
 from cliffless.passes.reroll.wiring import Loop, Wiring
 from cliffless.passes.reroll.writer import MOST_CAPTURES
+from cliffless.perf.effort import effort_of
 
 _LONG_STEP = 256  # equations
 _MOST_UNUSED_BYTES = 512 * 1024

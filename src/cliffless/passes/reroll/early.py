@@ -6,11 +6,11 @@ step's residuals as arrays of their own, which no scan can take. From a scan, th
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr
-from cliffless.costs.model.control import distinct_at_any_depth
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Finding
-from cliffless.ir.primitives import PALLAS_KERNELS
-from cliffless.ir.walk import Pass, apply_everywhere
+from cliffless.counting.model.control import distinct_at_any_depth
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Finding
+from cliffless.jaxpr.primitives import PALLAS_KERNELS
+from cliffless.jaxpr.walk import Pass, apply_everywhere
 from cliffless.passes import reroll
 
 _MAY_HAVE_RULES = ("custom_", "call_hi_", "linear_call", "remat_opt", "run_state", *PALLAS_KERNELS)

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 
 from cliffless.compat.jaxprs import Atom, Eqn, Var
-from cliffless.ir.atoms import shape_of
-from cliffless.ir.build import Builder
-from cliffless.ir.dataflow import fold_copies, producers, use_counts, variables
-from cliffless.ir.windows import WindowFinder
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.dataflow import fold_copies, producers, use_counts, variables
+from cliffless.jaxpr.windows import WindowFinder
 
 _MOST_INTERLEAVED = 64
 MOST_SLICED_ROWS = 16

@@ -6,12 +6,12 @@ import numpy as np
 
 from cliffless.compat.jaxprs import Eqn
 from cliffless.compat.sources import call_stack
-from cliffless.costs.effort import effort_of
-from cliffless.ir.atoms import shape_of
-from cliffless.ir.findings import Finding
-from cliffless.ir.sources import source_of
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.findings import Finding
+from cliffless.jaxpr.sources import source_of
 from cliffless.passes.forms import FEWEST_STEPS, is_compile_cliff, unrolled_compile_seconds
 from cliffless.passes.reroll.repeats import find_repeats
+from cliffless.perf.effort import effort_of
 
 
 def changing_shapes(eqns: Sequence[Eqn]) -> Iterator[Finding]:

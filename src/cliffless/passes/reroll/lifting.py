@@ -16,13 +16,13 @@ import numpy as np
 
 from cliffless.compat import jaxprs, references
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var
-from cliffless.ir.atoms import identity_of, shape_of
-from cliffless.ir.build import Builder
-from cliffless.ir.calls import flatten, inlinable_body
-from cliffless.ir.compare import Structure, is_contiguous_slice, recurring
-from cliffless.ir.dataflow import fold_copies, variables
-from cliffless.ir.scans import Scan
-from cliffless.ir.walk import subjaxprs
+from cliffless.jaxpr.atoms import identity_of, shape_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.calls import flatten, inlinable_body
+from cliffless.jaxpr.compare import Structure, is_contiguous_slice, recurring
+from cliffless.jaxpr.dataflow import fold_copies, variables
+from cliffless.jaxpr.scans import Scan
+from cliffless.jaxpr.walk import subjaxprs
 from cliffless.passes.forms import FEWEST_STEPS
 
 _TAKE_OPERANDS = {"cond", "scan", "while", "remat2"}

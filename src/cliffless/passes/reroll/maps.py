@@ -6,12 +6,12 @@ import jax
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn
-from cliffless.ir.atoms import bytes_of
-from cliffless.ir.build import Builder
-from cliffless.ir.calls import flatten
-from cliffless.ir.dataflow import variables
-from cliffless.ir.primitives import ELEMENTWISE, VIEWS
-from cliffless.ir.scans import Scan
+from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.calls import flatten
+from cliffless.jaxpr.dataflow import variables
+from cliffless.jaxpr.primitives import ELEMENTWISE, VIEWS
+from cliffless.jaxpr.scans import Scan
 from cliffless.passes.forms import allowed_growth_of
 
 # Batching a `cond` would do more work than the loop, and batching can change random bits.

@@ -20,10 +20,10 @@ from jax import lax
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
-from cliffless.ir.atoms import bytes_of, literal_value, resized, shape_of
-from cliffless.ir.build import Builder
-from cliffless.ir.dataflow import fold_copies, live_eqns, producers, use_counts
-from cliffless.ir.sharding import Splits
+from cliffless.jaxpr.atoms import bytes_of, literal_value, resized, shape_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.dataflow import fold_copies, live_eqns, producers, use_counts
+from cliffless.jaxpr.sharding import Splits
 from cliffless.passes.forms import FEWEST_STEPS, allowed_growth
 
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from cliffless.compat import jaxprs, references
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
-from cliffless.ir.atoms import literal_value, shape_of
-from cliffless.ir.build import Builder
-from cliffless.ir.dataflow import variables, without_copies
-from cliffless.ir.findings import Declined
-from cliffless.ir.scans import Scan
+from cliffless.jaxpr.atoms import literal_value, shape_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.dataflow import variables, without_copies
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.scans import Scan
 
 _SUBLANES, _LANES = 8, 128  # of a TPU's register, for 32-bit values
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Literal, Var, aval_of, row_aval
 from cliffless.compat.references import is_reference
-from cliffless.ir.atoms import bytes_of, identity_of, shape_of
-from cliffless.ir.build import Builder
-from cliffless.ir.findings import Declined
-from cliffless.ir.sharding import WOULD_GATHER, Splits
-from cliffless.ir.windows import Window, WindowFinder
+from cliffless.jaxpr.atoms import bytes_of, identity_of, shape_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.sharding import WOULD_GATHER, Splits
+from cliffless.jaxpr.windows import Window, WindowFinder
 
 # A loop that reads under a sixteenth of an array gets that part alone, so that later passes can see
 # that the rest is not used.

@@ -10,8 +10,8 @@ import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var, with_eqns
 from cliffless.compat.sources import is_backward, origin_of
-from cliffless.ir.dataflow import live_eqns, variables
-from cliffless.ir.primitives import ARITHMETIC, IDENTITIES, MATHS, VIEWS
+from cliffless.jaxpr.dataflow import live_eqns, variables
+from cliffless.jaxpr.primitives import ARITHMETIC, IDENTITIES, MATHS, VIEWS
 from cliffless.passes.forms import FEWEST_STEPS
 
 _CHEAP = (ARITHMETIC | IDENTITIES | VIEWS | {"iota"}) - {"split", "unstack"}

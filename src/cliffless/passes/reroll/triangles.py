@@ -13,10 +13,10 @@ import numpy as np
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal
-from cliffless.ir.atoms import bytes_of, literal_value
-from cliffless.ir.build import Builder
-from cliffless.ir.compare import Structure
-from cliffless.ir.scans import Scan
+from cliffless.jaxpr.atoms import bytes_of, literal_value
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.compare import Structure
+from cliffless.jaxpr.scans import Scan
 from cliffless.passes.forms import FEWEST_STEPS, allowed_growth
 from cliffless.passes.reroll.lifting import made_alike
 

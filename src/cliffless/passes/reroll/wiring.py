@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var
-from cliffless.ir.atoms import bytes_of, identity_of
-from cliffless.ir.dataflow import producers, variables
-from cliffless.ir.windows import WindowFinder
+from cliffless.jaxpr.atoms import bytes_of, identity_of
+from cliffless.jaxpr.dataflow import producers, variables
+from cliffless.jaxpr.windows import WindowFinder
 from cliffless.passes.forms import FEWEST_STEPS
 from cliffless.passes.reroll.repeats import Repeat
 

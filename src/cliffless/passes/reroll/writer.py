@@ -11,14 +11,14 @@ from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
 from cliffless.compat.references import is_reference
 from cliffless.compat.sources import is_backward
-from cliffless.ir.atoms import bytes_of, identity_of, is_array, shape_of
-from cliffless.ir.build import Builder, rewired
-from cliffless.ir.compare import is_contiguous_slice
-from cliffless.ir.findings import Declined
-from cliffless.ir.scans import Scan
-from cliffless.ir.sharding import WOULD_GATHER
-from cliffless.ir.sources import outermost
-from cliffless.ir.windows import Window, windows_cut_by
+from cliffless.jaxpr.atoms import bytes_of, identity_of, is_array, shape_of
+from cliffless.jaxpr.build import Builder, rewired
+from cliffless.jaxpr.compare import is_contiguous_slice
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.scans import Scan
+from cliffless.jaxpr.sharding import WOULD_GATHER
+from cliffless.jaxpr.sources import outermost
+from cliffless.jaxpr.windows import Window, windows_cut_by
 from cliffless.passes.reroll.reads import Outside, Reads
 from cliffless.passes.reroll.wiring import Loop, Wiring
 

@@ -11,10 +11,10 @@ Preconditions:
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr
-from cliffless.ir import calls
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Declined, Finding
-from cliffless.ir.sources import source_of
+from cliffless.jaxpr import calls
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Declined, Finding
+from cliffless.jaxpr.sources import source_of
 from cliffless.passes.select import complements, forms, narrow
 from cliffless.passes.select.links import SortedAxes
 from cliffless.passes.select.orders import ORDERING, Order, holds_a_sort, is_internal

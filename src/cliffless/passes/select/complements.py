@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, aval_of
-from cliffless.ir.atoms import literal_value, resized, shape_of
-from cliffless.ir.build import Builder
-from cliffless.ir.dataflow import producers
-from cliffless.ir.indexing import indexing_of
-from cliffless.ir.primitives import only_reshapes
-from cliffless.ir.values import Values
+from cliffless.jaxpr.atoms import literal_value, resized, shape_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.dataflow import producers
+from cliffless.jaxpr.indexing import indexing_of
+from cliffless.jaxpr.primitives import only_reshapes
+from cliffless.jaxpr.values import Values
 from cliffless.passes.select.orders import Order, as_internal
 
 

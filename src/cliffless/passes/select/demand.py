@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from cliffless.compat.jaxprs import Atom, Var
-from cliffless.ir.atoms import resized, shape_of
-from cliffless.ir.build import Builder
-from cliffless.ir.dataflow import variables
-from cliffless.ir.values import Values
+from cliffless.jaxpr.atoms import resized, shape_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.dataflow import variables
+from cliffless.jaxpr.values import Values
 from cliffless.passes.select import needs
 from cliffless.passes.select.links import SortedAxes
 from cliffless.passes.select.needs import Box, Need, Picks

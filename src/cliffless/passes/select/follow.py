@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Var
-from cliffless.ir.arrays import rearranged
-from cliffless.ir.atoms import resized, shape_of
-from cliffless.ir.axes import MAPPED, Source, reshape_groups
-from cliffless.ir.build import Builder
+from cliffless.jaxpr.arrays import rearranged
+from cliffless.jaxpr.atoms import resized, shape_of
+from cliffless.jaxpr.axes import MAPPED, Source, reshape_groups
+from cliffless.jaxpr.build import Builder
 from cliffless.passes.select import needs
 from cliffless.passes.select.demand import Demand
 from cliffless.passes.select.links import Link, links

@@ -11,12 +11,12 @@ from functools import partial
 import numpy as np
 
 from cliffless.compat.jaxprs import Atom, aval_of
-from cliffless.ir.atoms import bytes_of
-from cliffless.ir.build import Builder
-from cliffless.ir.context import Context
-from cliffless.ir.findings import Declined
-from cliffless.ir.sharding import Splits
-from cliffless.ir.values import Values
+from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.sharding import Splits
+from cliffless.jaxpr.values import Values
 from cliffless.passes.kernel.availability import cpu_kernels_can_run
 from cliffless.passes.select import bisection, kernel
 from cliffless.passes.select.orders import Order

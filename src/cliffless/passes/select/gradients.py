@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var
-from cliffless.ir.atoms import literal_value, shape_of, size_of
-from cliffless.ir.axes import MAPPED, Source, axis_map
-from cliffless.ir.build import Builder
-from cliffless.ir.indexing import indexing_of
-from cliffless.ir.primitives import IDENTITIES
-from cliffless.ir.values import Values
+from cliffless.jaxpr.atoms import literal_value, shape_of, size_of
+from cliffless.jaxpr.axes import MAPPED, Source, axis_map
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.indexing import indexing_of
+from cliffless.jaxpr.primitives import IDENTITIES
+from cliffless.jaxpr.values import Values
 from cliffless.passes.select import lookups, needs
 from cliffless.passes.select.demand import Demand
 from cliffless.passes.select.follow import NO_PROMISES

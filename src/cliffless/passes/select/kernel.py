@@ -8,22 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cliffless.codegen import ir
+from cliffless.codegen.algorithms.select import keys as keys_ir
+from cliffless.codegen.algorithms.select import long_rows, short_rows
+from cliffless.codegen.cpu import loader
+from cliffless.codegen.cpu.host import host
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
 from cliffless.compat.kernel_call import kernel_call
-from cliffless.costs.formulas import comparisons
-from cliffless.costs.marking import with_mark
-from cliffless.costs.marks import Mark
-from cliffless.ir.atoms import is_array, shape_of, size_of
-from cliffless.ir.axes import MAPPED, axis_map
-from cliffless.ir.build import Builder
-from cliffless.ir.dataflow import producers, variables
-from cliffless.ir.primitives import ELEMENTWISE, IDENTITIES
-from cliffless.ir.values import Values
-from cliffless.kernels import ir
-from cliffless.kernels import selection as keys_ir
-from cliffless.kernels.cpu import loader
-from cliffless.kernels.cpu.host import host
-from cliffless.kernels.cpu.select import long_rows, short_rows
+from cliffless.counting.marking import with_mark
+from cliffless.counting.marks import Mark
+from cliffless.jaxpr.atoms import is_array, shape_of, size_of
+from cliffless.jaxpr.axes import MAPPED, axis_map
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.dataflow import producers, variables
+from cliffless.jaxpr.formulas import comparisons
+from cliffless.jaxpr.primitives import ELEMENTWISE, IDENTITIES
+from cliffless.jaxpr.values import Values
 from cliffless.passes.select.orders import Order
 from cliffless.passes.select.selection import Selection
 

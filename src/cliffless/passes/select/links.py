@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var
-from cliffless.ir.atoms import is_array, shape_of, size_of
-from cliffless.ir.axes import MAPPED, Source, axis_map, broadcast_map, reshape_groups
-from cliffless.ir.indexing import indexing_of
-from cliffless.ir.primitives import ELEMENTWISE
+from cliffless.jaxpr.atoms import is_array, shape_of, size_of
+from cliffless.jaxpr.axes import MAPPED, Source, axis_map, broadcast_map, reshape_groups
+from cliffless.jaxpr.indexing import indexing_of
+from cliffless.jaxpr.primitives import ELEMENTWISE
 
 # Per axis of an operand. None where each entry of the result may need the whole axis.
 Link: TypeAlias = Sequence[Source | None]

@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
-from cliffless.ir.arrays import clamped, rearranged
-from cliffless.ir.atoms import shape_of
-from cliffless.ir.build import Builder
-from cliffless.ir.indexing import Indexing, indexing_of
-from cliffless.ir.values import Values
+from cliffless.jaxpr.arrays import clamped, rearranged
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.indexing import Indexing, indexing_of
+from cliffless.jaxpr.values import Values
 from cliffless.passes.select import needs
 from cliffless.passes.select.demand import Demand
 from cliffless.passes.select.follow import NO_PROMISES

@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 
 from cliffless.compat.jaxprs import Atom, Eqn, aval_of
-from cliffless.ir.build import Builder
-from cliffless.ir.context import Context
-from cliffless.ir.values import Values
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.values import Values
 from cliffless.passes.select import bisection
 from cliffless.passes.select.orders import Order
 

@@ -8,12 +8,12 @@ from jax import lax
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var
-from cliffless.ir.atoms import shape_of
-from cliffless.ir.build import Builder
-from cliffless.ir.context import Context
-from cliffless.ir.dataflow import fold_copies, in_dependency_order, live_eqns, producers
-from cliffless.ir.findings import Declined
-from cliffless.ir.values import Values
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import fold_copies, in_dependency_order, live_eqns, producers
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.values import Values
 from cliffless.passes.select import follow, forms, gradients, lookups, needs
 from cliffless.passes.select.demand import Demand
 from cliffless.passes.select.links import SortedAxes

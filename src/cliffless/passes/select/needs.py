@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 
 from cliffless.compat.jaxprs import Atom
-from cliffless.ir.arrays import rearranged, take_along
-from cliffless.ir.atoms import shape_of
-from cliffless.ir.axes import Shape, Source
-from cliffless.ir.build import Builder
+from cliffless.jaxpr.arrays import rearranged, take_along
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.axes import Shape, Source
+from cliffless.jaxpr.build import Builder
 
 # Along one axis, in the order wanted. A range costs nothing however long it is.
 Positions: TypeAlias = range | np.ndarray

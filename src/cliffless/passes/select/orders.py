@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from cliffless.compat.jaxprs import TOP_K_MERGES_BFLOAT16_NANS, Atom, Eqn, Jaxpr, aval_of
-from cliffless.ir.atoms import shape_of, size_of
-from cliffless.ir.calls import distinct_eqns
-from cliffless.ir.findings import Declined
+from cliffless.jaxpr.atoms import shape_of, size_of
+from cliffless.jaxpr.calls import distinct_eqns
+from cliffless.jaxpr.findings import Declined
 
 ORDERING = frozenset({"sort", "top_k"})
 

@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 
 from cliffless.compat.jaxprs import Atom
-from cliffless.ir.build import Builder
-from cliffless.ir.values import Values
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.values import Values
 from cliffless.passes.select import bisection
 from cliffless.passes.select.prefilter import Prefilter
 from cliffless.passes.select.selection import Selection

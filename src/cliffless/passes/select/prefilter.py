@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cliffless.ir.arrays import take_along
+from cliffless.jaxpr.arrays import take_along
 
 # XLA's CPU compiler stores the operand of a reduction that is any longer.
 LONGEST_FUSED_ON_CPU = 32

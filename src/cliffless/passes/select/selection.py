@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from cliffless.compat.jaxprs import Atom, Eqn
-from cliffless.ir.arrays import take_along
-from cliffless.ir.atoms import resized
+from cliffless.jaxpr.arrays import take_along
+from cliffless.jaxpr.atoms import resized
 from cliffless.passes.select import needs
 from cliffless.passes.select.needs import Picks, Positions
 from cliffless.passes.select.orders import Order

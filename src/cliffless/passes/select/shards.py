@@ -16,9 +16,9 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from cliffless.compat.jaxprs import Atom
-from cliffless.ir.arrays import take_along
-from cliffless.ir.build import Builder
-from cliffless.ir.values import Values
+from cliffless.jaxpr.arrays import take_along
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.values import Values
 from cliffless.passes.select import bisection, needs
 from cliffless.passes.select.orders import INTERNAL
 from cliffless.passes.select.selection import Selection

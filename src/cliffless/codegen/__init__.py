@@ -1,0 +1,1 @@
+"""Code generation: a region of a jaxpr in, a call of a kernel out."""

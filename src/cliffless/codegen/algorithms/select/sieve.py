@@ -1,0 +1,133 @@
+"""One pass over a row that counts the items before a bracket and copies out those inside it.
+
+Threads append to one buffer in any order, which is harmless because items hold their positions.
+"""
+
+import math
+from dataclasses import dataclass
+
+from llvmlite import ir as llvm
+
+from cliffless.codegen.algorithms.select import items
+from cliffless.codegen.algorithms.select.items import LANES, Columns, Item, precedes
+from cliffless.codegen.algorithms.select.keys import Keys
+from cliffless.codegen.algorithms.select.quickselect import FEW
+from cliffless.codegen.algorithms.select.reader import Operands
+from cliffless.codegen.cpu import abi
+from cliffless.codegen.ir import INT32, INT64
+from cliffless.codegen.llvm.vectors import I64, POINTER, VOID, Code, Vector, unravel
+
+TILE = 2048  # items between two reservations of space
+_GROUP = 4 * LANES  # items that share one test of whether any is inside
+
+# A job's fields. The counters have a cache line of their own, and the bracket's two ends follow.
+TABLE, ROW, BUFFER, CAPACITY, BEFORE, INSIDE, _BRACKET = 0, 8, 16, 24, 64, 72, 128
+
+
+@dataclass(frozen=True)
+class Job:
+    code: Code
+    start: llvm.Value
+    fields: int
+
+    @classmethod
+    def on_stack(cls, code: Code, fields: int) -> "Job":
+        return cls(code, code.stack(_BRACKET + 8 * fields), fields)
+
+    def __getitem__(self, field: int) -> Vector:
+        return self.code.load(self.code.offset(self.start, field), INT64)
+
+    def __setitem__(self, field: int, value: "Vector | llvm.Value") -> None:
+        plain = value.value if isinstance(value, Vector) else value
+        self.code.builder.store(plain, self.code.offset(self.start, field))
+
+    def add(self, field: int, amount: Vector) -> Vector:
+        return self.code.fetch_and_add(self.code.offset(self.start, field), amount)
+
+    def pointer(self, field: int) -> llvm.Value:
+        return abi.field(self.code, self.start, field)
+
+    @property
+    def bracket(self) -> Columns:
+        """Two items: the first and the last that are inside."""
+        start = self.code.offset(self.start, _BRACKET)
+        return Columns(self.code, start, self.code.constant(2), self.fields)
+
+    @property
+    def buffer(self) -> Columns:
+        return Columns(self.code, self.pointer(BUFFER), self[CAPACITY] + FEW, self.fields)
+
+
+def emit_sieve(module: llvm.Module, keys: Keys, has_low: bool, has_high: bool) -> llvm.Function:
+    """sieve(job, first tile, end tile). An end that the bracket lacks is not compared with.
+
+    Items past the buffer's capacity are counted and dropped.
+    """
+    code = Code.internal(module, "sieve", POINTER, I64, I64)
+    job = Job(code, code.args[0], len(keys.values) + 1)
+    operands = Operands(code, job.pointer(TABLE), keys)
+    row = unravel(job[ROW], keys.batch)
+    low, high = (items.spread(job.bracket.load(end)) for end in (0, 1))
+    kept = Columns.on_stack(code, TILE + LANES, job.fields)
+
+    def classify(first: Vector, positions: Vector) -> tuple[Item, Vector, Vector]:
+        """The lanes before and inside, as bits: LLVM would narrow and widen vectors of flags."""
+        item, none = [*operands.read(row, (keys.position,), first), positions], code.constant(0)
+        before = items.mask_bits(precedes(item, low)) if has_low else none
+        after = items.mask_bits(precedes(high, item)) if has_high else none
+        return item, before, (before | after) ^ items.ALL_LANES
+
+    def keep(item: Item, inside: Vector, count: Vector) -> Vector:
+        kept.store(items.chosen_first(item, inside), count)
+        return count + inside.intrinsic("ctpop")
+
+    def positions_from(first: Vector) -> Vector:
+        return first.resized(INT32).broadcast(LANES) + items.lane_numbers(code)
+
+    def run_group(first: Vector, count: Vector, passed: Vector, at: Vector) -> list[Vector]:
+        vectors = [classify(first + i, at + i) for i in range(0, _GROUP, LANES)]
+        anywhere = code.constant(0)
+        for _, before, inside in vectors:
+            passed, anywhere = passed + before.intrinsic("ctpop"), anywhere | inside
+
+        def keep_all() -> Vector:
+            total = count
+            for item, _, inside in vectors:
+                total = keep(item, inside, total)
+            return total
+
+        return [code.update(anywhere.ne(0), keep_all, count), passed, at + _GROUP]
+
+    def run_leftover(first: Vector, count: Vector, passed: Vector) -> list[Vector]:
+        start = first.at_most(keys.length - LANES)  # overlap, so as not to read past the row
+        item, before, inside = classify(start, positions_from(start))
+        new = code.constant(items.ALL_LANES) << (first - start)
+        return [keep(item, inside & new, count), passed + (before & new).intrinsic("ctpop")]
+
+    def run_tile(tile: Vector, passed: Vector) -> list[Vector]:
+        first, grouped = tile * TILE, keys.length // _GROUP * _GROUP
+        end, state = first + TILE, [code.constant(0), passed, positions_from(first)]
+        count, passed, _ = code.each(first, end.at_most(grouped), run_group, state, _GROUP)
+        if grouped < keys.length:
+            last = end.at_most(keys.length)
+            count, passed = code.each(grouped, last, run_leftover, [count, passed], LANES)
+        with code.when(count > 0):
+            _append(job, kept, count)
+        return [passed]
+
+    first_tile, end_tile = map(code.index, code.args[1:])
+    job.add(BEFORE, *code.loop(first_tile, end_tile, run_tile, [code.constant(0)]))
+    code.builder.ret_void()
+    return code.function
+
+
+def tile_count(keys: Keys) -> int:
+    return math.ceil(keys.length / TILE)
+
+
+def _append(job: Job, kept: Columns, count: Vector) -> None:
+    code, at = job.code, job.add(INSIDE, count)
+    with code.when(at + count <= job[CAPACITY]):
+        for target, source in zip(job.buffer.pointers(at), kept.pointers(0), strict=True):
+            is_volatile = llvm.IntType(1)(0)
+            code.call("llvm.memcpy.p0.p0.i64", VOID, target, source, (count * 4).value, is_volatile)

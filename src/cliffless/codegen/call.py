@@ -1,0 +1,72 @@
+"""A planned kernel, and the equation that calls it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cliffless.codegen.cpu import loader
+from cliffless.codegen.cpu.host import host
+from cliffless.compat.jaxprs import Atom, Eqn, ShapedArray, Var
+from cliffless.compat.kernel_call import kernel_call
+
+
+@dataclass(frozen=True)
+class Launch:
+    target: str
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A kernel that has been decided on. A CPU's is not compiled until `call`.
+
+    Attributes:
+        in_place: For an input's position, that of the output that overwrites it.
+        workspace_bytes: The size of a spare last result, which serves as scratch memory.
+        expanded: The library calls that the kernel does itself.
+        before: Equations that make some of the inputs.
+    """
+
+    inputs: Sequence[Atom]
+    outputs: Sequence[Var]
+    in_place: dict[int, int]
+    compile: Callable[[], Launch]
+    description: str
+    workspace_bytes: int = 0
+    expanded: Sequence[Eqn] = ()
+    before: Sequence[Eqn] = ()
+
+    def call(self, like: Eqn) -> Eqn:
+        launch, outputs = self.compile(), list(self.outputs)
+        if self.workspace_bytes:
+            outputs.append(Var(ShapedArray((self.workspace_bytes,), np.dtype(np.uint8))))
+        return kernel_call(
+            launch.target,
+            self.inputs,
+            outputs,
+            self.in_place,
+            like=like,
+            attributes=launch.attributes,
+        )
+
+
+class Replacement(NamedTuple):
+    """What takes a loop's place, and the plan of each loop in that. The first describes all."""
+
+    eqns: Sequence[Eqn]
+    plans: Mapping[Eqn, Plan]
+
+
+def cpu_launch(module_text: str) -> Launch:
+    return Launch(loader.register(module_text, host()))
+
+
+def describe(loop: Eqn, lanes: int) -> str:
+    steps = f"{loop.params['length']} steps" if "length" in loop.params else "a while loop's steps"
+    return f"{steps} over {lanes} lane{'s' * (lanes != 1)} run as one"
+
+
+def describe_on_cpu(loop: Eqn, lanes: int, is_threaded: bool) -> str:
+    return f"{describe(loop, lanes)} CPU kernel" + ", on XLA's thread pool" * is_threaded

@@ -1,0 +1,46 @@
+"""The parts of XLA's FFI structs that handlers touch, from `xla/ffi/api/c_api.h`.
+
+Structs there only grow at the end, so these offsets hold for every supported version.
+"""
+
+from llvmlite import ir as llvm
+
+from cliffless.codegen.llvm.vectors import I64, POINTER, Code, Spelled
+
+API_VERSION = (0, 3)  # that of the oldest supported runtime: claiming a newer one is an error
+
+# XLA_FFI_CallFrame
+FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_ARGUMENTS, FRAME_RESULTS = 8, 16, 24, 72, 112
+# XLA_FFI_Metadata_Extension and XLA_FFI_Metadata
+EXTENSION_TYPE, EXTENSION_METADATA, METADATA_EXTENSION_TYPE = 8, 24, 1
+METADATA_MAJOR, METADATA_MINOR, METADATA_TRAITS = 24, 28, 32
+# XLA_FFI_Buffer
+BUFFER_DATA = 24
+# XLA_FFI_Api
+API_ERROR_CREATE, API_ERROR_DESTROY, API_SCHEDULE, API_THREAD_COUNT = 48, 64, 136, 144
+# XLA_FFI_Error_Code
+RESOURCE_EXHAUSTED = 8
+
+
+def field(code: Code, struct: llvm.Value, offset: int, kind: llvm.Type = POINTER) -> llvm.Value:
+    return code.builder.load(code.offset(struct, offset), typ=kind)
+
+
+def call_pointer(
+    code: Code, pointer: llvm.Value, result: llvm.Type, *args: llvm.Value
+) -> llvm.Value:
+    signature = llvm.FunctionType(result, [arg.type for arg in args])
+    callee = Spelled(POINTER, pointer.get_reference())
+    callee.function_type = signature
+    return code.builder.call(callee, args)
+
+
+def call_api(
+    code: Code, frame: llvm.Value, entry: int, *fields: llvm.Value, result: llvm.Type = POINTER
+) -> llvm.Value:
+    """Call an entry of the API table. Its argument is a struct: a size, no extension, `fields`."""
+    members = [I64(8 * (2 + len(fields))), POINTER(None), *fields]
+    arguments = code.stack(8 * len(members))
+    for index, member in enumerate(members):
+        code.builder.store(member, code.offset(arguments, index, 8))
+    return call_pointer(code, field(code, field(code, frame, FRAME_API), entry), result, arguments)

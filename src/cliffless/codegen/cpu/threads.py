@@ -1,0 +1,131 @@
+"""Sharing a range of blocks with XLA's thread pool, in LLVM IR.
+
+The caller claims chunks like any helper, and waits only for chunks that were claimed. So it
+finishes even if the pool is busy and no helper ever starts. A helper may therefore start after
+the call has returned, which is why the job is on the heap and counts its references.
+"""
+
+from llvmlite import ir as llvm
+
+from cliffless.codegen.cpu import abi
+from cliffless.codegen.llvm.vectors import I32, I64, POINTER, VOID, Code, Vector
+
+# The job's fields.
+_FUNCTION, _BUFFERS, _BLOCKS, _CHUNK, _CLAIMED, _FINISHED, _REFERENCES = range(0, 56, 8)
+_JOB_BYTES = 56
+
+
+def _succeeded(code: Code, frame: llvm.Value, error: llvm.Value) -> Vector:
+    success = code.is_null(error)
+    with code.when(~success):
+        abi.call_api(code, frame, abi.API_ERROR_DESTROY, error, result=VOID)
+    return success
+
+
+def _emit_drain(module: llvm.Module) -> llvm.Function:
+    """drain(job): run chunks until none is left."""
+    code = Code.internal(module, "drain", POINTER)
+    builder, (job,) = code.builder, code.args
+    blocks, chunk = (code.index(abi.field(code, job, name, I64)) for name in (_BLOCKS, _CHUNK))
+    claim = builder.append_basic_block("claim")
+    builder.branch(claim)
+    builder.position_at_end(claim)
+    first = code.fetch_and_add(code.offset(job, _CLAIMED), chunk)
+    with code.when(first < blocks):
+        end = (first + chunk).at_most(blocks)
+        run, buffers = abi.field(code, job, _FUNCTION), abi.field(code, job, _BUFFERS)
+        abi.call_pointer(code, run, VOID, buffers, first.value, end.value)
+        code.fetch_and_add(code.offset(job, _FINISHED), end - first)
+        builder.branch(claim)
+    builder.ret_void()
+    return code.function
+
+
+def _release(code: Code, job: llvm.Value) -> None:
+    with code.when(code.fetch_and_add(code.offset(job, _REFERENCES), -1).eq(1)):
+        code.call("free", VOID, job)
+
+
+def _emit_helper(module: llvm.Module, drain: llvm.Function) -> llvm.Function:
+    code = Code.internal(module, "help", POINTER)
+    code.builder.call(drain, code.args)
+    _release(code, code.args[0])
+    code.builder.ret_void()
+    return code.function
+
+
+def _thread_count(code: Code, frame: llvm.Value) -> Vector:
+    count = code.stack(8)
+    code.builder.store(I64(1), count)  # stays 1 if there is no pool
+    context = abi.field(code, frame, abi.FRAME_CONTEXT)
+    _succeeded(code, frame, abi.call_api(code, frame, abi.API_THREAD_COUNT, context, count))
+    return code.index(abi.field(code, count, 0, I64)).at_least(1)
+
+
+def _wait(code: Code, job: llvm.Value, blocks: Vector) -> None:
+    builder = code.builder
+    poll = builder.append_basic_block("poll")
+    builder.branch(poll)
+    builder.position_at_end(poll)
+    finished = builder.load_atomic(code.offset(job, _FINISHED), "acquire", 8, typ=I64)
+    with code.when(code.index(finished) < blocks):
+        code.call("sched_yield", I32)
+        builder.branch(poll)
+
+
+def run_alone(
+    code: Code, run: llvm.Value, buffers: llvm.Value, blocks: Vector, chunk: Vector
+) -> None:
+    def run_chunk(first: Vector) -> None:
+        end = (first + chunk).at_most(blocks)
+        abi.call_pointer(code, run, VOID, buffers, first.value, end.value)
+
+    code.loop(0, blocks, run_chunk, step=chunk)
+
+
+def _emit_share(module: llvm.Module) -> llvm.Function:
+    """share(frame, chunk function, buffers, blocks, smallest chunk, largest chunk)."""
+    if "share" in module.globals:
+        return module.globals["share"]
+    drain = _emit_drain(module)
+    helper = _emit_helper(module, drain)
+    code = Code.internal(module, "share", POINTER, POINTER, POINTER, I64, I64, I64)
+    builder, (frame, run, buffers) = code.builder, code.args[:3]
+    blocks, smallest, largest = map(code.index, code.args[3:])
+
+    def divide_up(total: Vector, parts: Vector) -> Vector:
+        return (total + parts - 1) // parts
+
+    threads = _thread_count(code, frame).at_most(blocks // smallest)
+    # Equal chunks, and the same number for each thread.
+    chunk = divide_up(blocks, threads * divide_up(blocks, threads * largest))
+    job = code.call("malloc", POINTER, I64(_JOB_BYTES))
+    with code.when(code.is_null(job), likely=False):
+        run_alone(code, run, buffers, blocks, chunk)
+        builder.ret_void()
+    fields = (run, buffers, blocks.value, chunk.value, I64(0), I64(0), threads.value)
+    for index, value in enumerate(fields):
+        builder.store(value, code.offset(job, index, 8))
+
+    def ask_for_help(_: Vector) -> None:
+        context = abi.field(code, frame, abi.FRAME_CONTEXT)
+        error = abi.call_api(code, frame, abi.API_SCHEDULE, context, helper, job)
+        with code.when(~_succeeded(code, frame, error)):
+            code.fetch_and_add(code.offset(job, _REFERENCES), -1)
+
+    with code.when(threads > 1):
+        code.loop(1, threads, ask_for_help)
+    builder.call(drain, [job])
+    _wait(code, job, blocks)
+    _release(code, job)
+    builder.ret_void()
+    return code.function
+
+
+def share(code: Code, frame: llvm.Value, run: llvm.Value, buffers: llvm.Value, *sizes: int) -> None:
+    """Call `run(buffers, first, end)` on all blocks, with the pool if there are enough."""
+    blocks, smallest, _ = sizes
+    if blocks < 2 * smallest:
+        code.builder.call(run, [buffers, I64(0), I64(blocks)])
+    else:
+        code.builder.call(_emit_share(code.builder.module), [frame, run, buffers, *map(I64, sizes)])

@@ -1,0 +1,1 @@
+"""The kernel IR as LLVM IR, for every target."""

@@ -1,0 +1,80 @@
+"""Loads and stores of a vector whose lanes are at known distances from each other."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import ir as llvm
+
+from cliffless.codegen import ir
+from cliffless.codegen.llvm.vectors import Code, Vector
+
+MOST_IN_A_REGISTER = 16
+
+
+@dataclass(frozen=True)
+class Access:
+    """Each lane is `offsets[lane] + computed[lane]` elements after `pointer`.
+
+    Attributes:
+        whole: If the buffer starts at `pointer` and can live in registers, its padded length. It is
+            then only ever moved whole, which lets LLVM keep it there.
+    """
+
+    code: Code
+    pointer: llvm.Value
+    dtype: np.dtype
+    offsets: np.ndarray
+    computed: Vector | None = None
+    whole: int | None = None
+
+    def load(self) -> Vector:
+        """A scalar if all lanes are at one address."""
+        code, offsets = self.code, self.offsets
+        if self.computed is not None:
+            return code.pack([code.load(self._lane(i), self.dtype) for i in range(len(offsets))])
+        if not np.ptp(offsets):
+            offsets = offsets[:1]
+        if self.whole:
+            return code.load(self.pointer, self.dtype, self.whole).shuffled(offsets)
+        first, span = int(offsets.min()), int(np.ptp(offsets)) + 1
+        distinct, order = np.unique(offsets, return_inverse=True)
+        if is_dense(span, len(distinct)):
+            return code.load(self._at(first), self.dtype, span).shuffled(offsets - first)
+        return code.pack([code.load(self._at(at), self.dtype) for at in distinct]).shuffled(order)
+
+    def store(self, vector: Vector) -> None:
+        code, offsets = self.code, self.offsets
+        if self.computed is not None:
+            for lane in range(len(offsets)):
+                code.store(vector.lane(lane), self._lane(lane))
+        elif self.whole:
+            source = np.zeros(self.whole, int)
+            source[offsets] = np.arange(len(offsets))
+            new = vector.broadcast(len(offsets)).shuffled(source).broadcast(self.whole)
+            if len(offsets) < self.whole:
+                changes = np.isin(np.arange(self.whole), offsets)
+                old = code.load(self.pointer, self.dtype, self.whole)
+                new = code.constants(changes, ir.BOOL).select(new, old)
+            code.store(new, self.pointer)
+        else:
+            order = np.argsort(offsets)
+            for run in np.split(order, np.flatnonzero(np.diff(offsets[order]) != 1) + 1):
+                code.store(vector.shuffled(run), self._at(offsets[run[0]]))
+
+    def _at(self, offset: int) -> llvm.Value:
+        return (
+            self.code.offset(self.pointer, int(offset), self.dtype.itemsize)
+            if offset
+            else self.pointer
+        )
+
+    def _lane(self, lane: int) -> llvm.Value:
+        assert self.computed is not None
+        return self.code.offset(
+            self._at(self.offsets[lane]), self.computed.lane(lane), self.dtype.itemsize
+        )
+
+
+def is_dense(span: int, wanted: int) -> bool:
+    """Whether to load all from the first wanted element to the last, and shuffle."""
+    return span <= wanted * (4 if wanted >= 8 else 2)

@@ -1,0 +1,251 @@
+"""A nest of stages as LLVM IR, for one group of lanes."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+import numpy as np
+from llvmlite import ir as llvm
+
+from cliffless.codegen import ir
+from cliffless.codegen.llvm import scalar
+from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, Access
+from cliffless.codegen.llvm.tiles import FEWEST_IN_A_VECTOR, Group, Tile, axes_read, tile_of
+from cliffless.codegen.llvm.vectors import I32, Code, Vector, power_of_two
+
+Starts = Mapping[ir.Axis, Vector | int]
+Copy = Mapping[ir.Axis, int]
+
+
+class GroupEmitter:
+    """`starts` has the position of the group's first lane. `local` buffers are on the stack."""
+
+    def __init__(
+        self,
+        code: Code,
+        group: Group,
+        pointers: Mapping[ir.Buffer, llvm.Value],
+        local: frozenset[ir.Buffer],
+        starts: Starts,
+    ) -> None:
+        self.code, self.group, self.pointers, self.local = code, group, pointers, local
+        self.starts = dict(starts)
+
+    def run(self, statements: Sequence[ir.Statement]) -> None:
+        for statement in statements:
+            match statement:
+                case ir.Stage():
+                    self.stage(statement)
+                case ir.Loop():
+                    self.repeat(statement, functools.partial(self.run, statement.body))
+                case ir.While():
+                    self._while(statement)
+                case ir.Switch():
+                    self._switch(statement)
+                case ir.Barrier():
+                    self.barrier()
+
+    def barrier(self) -> None:
+        """One thread runs a group, so it has none to wait for."""
+
+    def is_unrolled(self, loop: ir.Loop) -> bool:
+        return loop.unrolled
+
+    def steps_per_trip(self, loop: ir.Loop) -> int:
+        """Of a loop that is not unrolled. It divides the loop's steps."""
+        return 1
+
+    def repeat(
+        self,
+        loop: ir.Loop,
+        step: Callable[..., Sequence[Vector] | None],
+        state: Sequence[Vector] = (),
+    ) -> Sequence[Vector]:
+        """`state = step(*state)` for each of the loop's steps. Returns the last state."""
+
+        is_unrolled = self.is_unrolled(loop)
+        steps = loop.counter.extent if is_unrolled else self.steps_per_trip(loop)
+
+        def trip(first: Vector | int, *current: Vector) -> Sequence[Vector]:
+            for later in range(steps):
+                self.starts[loop.counter] = first + later if later else first
+                current = tuple(step(*current) or ())
+            return current
+
+        if is_unrolled:
+            return trip(0, *state)
+        return self.code.loop(0, loop.counter.extent, trip, state, step=steps)
+
+    def stage(self, stage: ir.Stage) -> None:
+        self.tiles(stage, tile_of(stage, self.group), stage.axes)
+
+    def tiles(self, stage: ir.Stage, tile: Tile, axes: Sequence[ir.Axis]) -> None:
+        if not axes:
+            TileEmitter(self, tile).run(stage.body)
+            return
+        axis, step = axes[0], tile.extent(axes[0])
+        even = axis.extent - axis.extent % step
+
+        def visit(start: Vector | int, shape: Tile = tile) -> None:
+            self.starts[axis] = start
+            self.tiles(stage, shape, axes[1:])
+
+        if even == step:
+            visit(0)
+        else:
+            self.code.loop(0, even, visit, step=step)
+        for narrower in tile.remainders(axis):
+            visit(even, narrower)
+            even += narrower.extent(axis)
+
+    def _read_whole(self, buffer: ir.Buffer) -> Vector:
+        return self.code.load(self.pointers[buffer], buffer.dtype, self.group.scale(buffer))
+
+    def _while(self, loop: ir.While) -> None:
+        def goes_on() -> Vector:
+            self.run(loop.test)
+            return self._read_whole(loop.flag).any()
+
+        def step() -> list[Vector]:
+            self.run(loop.body)
+            return []
+
+        self.code.repeat(goes_on, step, [])
+
+    def _switch(self, switch: ir.Switch) -> None:
+        builder = self.code.builder
+        blocks = [builder.append_basic_block("case") for _ in switch.branches]
+        after = builder.append_basic_block("chosen")
+        jump = builder.switch(self._read_whole(switch.index).value, blocks[-1])
+        for number, (block, branch) in enumerate(zip(blocks, switch.branches, strict=True)):
+            if block is not blocks[-1]:
+                jump.add_case(I32(number), block)
+            builder.position_at_end(block)
+            self.run(branch)
+            builder.branch(after)
+        builder.position_at_end(after)
+
+
+class TileEmitter:
+    """A value is a scalar, or as wide as the tile's vector, for each copy that it differs in."""
+
+    def __init__(self, outer: GroupEmitter, tile: Tile) -> None:
+        self._outer, self._code, self._tile = outer, outer.code, tile
+        self._known: dict[tuple[ir.Value, tuple[int, ...]], Vector] = {}
+        self._reused: dict[Hashable, Vector | llvm.Value] = {}
+        grid = np.indices(tuple(tile.vector.values())).reshape(len(tile.vector), tile.width)
+        self._lanes = dict(zip(tile.vector, grid, strict=True))
+
+    def run(self, statements: Sequence[ir.Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, ir.Loop):
+                self._loop(statement)
+            elif isinstance(statement, ir.Store):
+                for copy in self._copies(axes_read(statement, self._tile.along)):
+                    self._store(statement, copy)
+            else:
+                assert isinstance(statement, ir.Compute | ir.Position | ir.Load)
+                result = statement.result
+                for copy in self._copies(self._tile.along[result]):
+                    self._known[self._key(result, copy)] = self._evaluate(statement, copy)
+
+    def _store(self, store: ir.Store, copy: Copy) -> None:
+        width, access = self._tile.width, self._access(store, copy)
+        value = self._read(store.value, copy, width)
+        if store.guard is None:
+            access.store(value)
+        elif width > 1 or store.buffer.lanes is not None:
+            old = access.load().broadcast(width)
+            access.store(self._read(store.guard, copy, width).select(value, old))
+        else:  # a branch spares waiting for the old value, and is nearly always taken
+            with self._code.when(self._read(store.guard, copy, width), likely=True):
+                access.store(value)
+
+    def _evaluate(self, statement: ir.Compute | ir.Position | ir.Load, copy: Copy) -> Vector:
+        width = self._width_of(statement.result)
+        if isinstance(statement, ir.Load):
+            return self._access(statement, copy).load().broadcast(width)
+        if isinstance(statement, ir.Compute):
+            operands = [self._read(operand, copy, width) for operand in statement.operands]
+            return scalar.emit(statement.op, operands, statement.result.dtype)
+        offsets, terms = self._split(statement.address, copy, 1)
+        position = self._code.constants(offsets[:width], ir.INT64)
+        return sum((term.broadcast(width) * factor for term, factor in terms), position)
+
+    def _loop(self, loop: ir.Loop) -> None:
+        each = [
+            (c, copy) for c in loop.carries for copy in self._copies(self._tile.along[c.current])
+        ]
+        keys = [self._key(carry.current, copy) for carry, copy in each]
+
+        def step(*state: Vector) -> list[Vector]:
+            self._known.update(zip(keys, state, strict=True))
+            self.run(loop.body)
+            return [self._read(c.next, copy, self._width_of(c.current)) for c, copy in each]
+
+        first = [self._read(c.initial, copy, self._width_of(c.current)) for c, copy in each]
+        final = self._outer.repeat(loop, step, first)
+        self._known.update(zip(keys, final, strict=True))
+
+    def _copies(self, axes: frozenset[ir.Axis]) -> Iterator[Copy]:
+        counts = {axis: count for axis, count in self._tile.copies.items() if axis in axes}
+        for position in itertools.product(*map(range, counts.values())):
+            yield dict(zip(counts, position, strict=True))
+
+    def _key(self, value: ir.Value, copy: Copy) -> tuple[ir.Value, tuple[int, ...]]:
+        return value, tuple(copy[a] for a in self._tile.copies if a in self._tile.along[value])
+
+    def _width_of(self, value: ir.Value) -> int:
+        return 1 if self._tile.along[value].isdisjoint(self._tile.vector) else self._tile.width
+
+    def _read(self, operand: ir.Operand, copy: Copy, width: int) -> Vector:
+        if isinstance(operand, ir.Constant):
+            return self._code.constant(operand.number, operand.dtype, width)
+        vector = self._known[self._key(operand, copy)]
+        if vector.width != width and vector not in self._reused:
+            self._reused[vector] = vector.broadcast(width)
+        return vector if vector.width == width else self._reused[vector]
+
+    def _split(
+        self, address: ir.Affine, copy: Copy, scale: int
+    ) -> tuple[np.ndarray, list[tuple[Vector, int]]]:
+        """Each lane's constant offset, and the terms that are known only at run time."""
+        offsets, terms = np.full(self._tile.width, address.offset * scale), []
+        for symbol, factor in address.terms:
+            if isinstance(symbol, ir.Value):
+                terms.append((self._known[self._key(symbol, copy)], factor * scale))
+                continue
+            start = self._outer.starts[symbol]
+            if isinstance(start, Vector):
+                terms.append((start, factor * scale))
+                start = 0
+            start += copy.get(symbol, 0) * self._tile.vector.get(symbol, 1)
+            offsets += (start + self._lanes.get(symbol, 0)) * factor * scale
+        return offsets, terms
+
+    def _access(self, statement: ir.Load | ir.Store, copy: Copy) -> Access:
+        outer, buffer = self._outer, statement.buffer
+        scale = outer.group.scale(buffer)
+        offsets, terms = self._split(statement.address, copy, scale)
+        if scale > 1:
+            assert outer.group.lane is not None
+            offsets += self._lanes[outer.group.lane]
+        shared = tuple((term, factor) for term, factor in terms if term.width == 1)
+        if (buffer, shared) not in self._reused:
+            pointer = outer.pointers[buffer]
+            for term, factor in shared:
+                pointer = self._code.offset(pointer, term * factor, buffer.dtype.itemsize)
+            self._reused[buffer, shared] = pointer
+        varying = [term * factor for term, factor in terms if term.width > 1]
+        is_register = buffer in outer.local and not terms and scale == 1
+        is_register &= (
+            FEWEST_IN_A_VECTOR <= buffer.size <= MOST_IN_A_REGISTER and outer.group.vector_bytes > 0
+        )
+        return Access(
+            self._code,
+            self._reused[buffer, shared],
+            buffer.dtype,
+            offsets,
+            sum(varying[1:], varying[0]) if varying else None,
+            power_of_two(buffer.size) if is_register else None,
+        )

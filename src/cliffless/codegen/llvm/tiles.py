@@ -1,0 +1,145 @@
+"""Cutting a stage into tiles: the positions that one pass through its code handles."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from cliffless.codegen import ir
+from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
+from cliffless.codegen.llvm.vectors import power_of_two
+from cliffless.perf.effort import vector_cycles
+
+_VECTORS_PER_TILE, _VECTORS_PER_SUM_TILE = 4, 8
+_MOST_COPIES, _CODE_BUDGET = 16, 120  # the budget is in cycles, a proxy for LLVM's compile time
+_LIBRARY_CYCLES = 45
+FEWEST_IN_A_VECTOR = 3  # shuffling a pair takes longer than computing it twice
+
+
+@dataclass(frozen=True)
+class Group:
+    """The lanes that run together: `width` of them along `lane`."""
+
+    vector_bytes: int
+    lane: ir.Axis | None = None
+    width: int = 1
+
+    def scale(self, buffer: ir.Buffer) -> int:
+        """Scratch memory holds each element for all of the group's lanes side by side."""
+        return self.width if self.lane in (buffer.lanes or ()) else 1
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Extents by axis. The `vector` axes are flattened into one register type, outermost first.
+
+    Each statement is written once for each position along those of the `copies` that it needs.
+    """
+
+    vector: Mapping[ir.Axis, int]
+    copies: Mapping[ir.Axis, int]
+    along: Mapping[ir.Value, frozenset[ir.Axis]]
+    lanes_per_register: int
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.vector.values())
+
+    def extent(self, axis: ir.Axis) -> int:
+        return self.vector.get(axis, 1) * self.copies.get(axis, 1)
+
+    def remainders(self, axis: ir.Axis) -> Iterator["Tile"]:
+        """The narrower tiles that cover what this one leaves over along the axis."""
+        whole, rest = divmod(axis.extent % self.extent(axis), self.vector.get(axis, 1))
+        if whole:
+            yield replace(self, copies={**self.copies, axis: whole})
+        if rest:
+            yield replace(self, vector={**self.vector, axis: rest}, copies={**self.copies, axis: 1})
+
+
+def axes_read(
+    statement: ir.Statement, along: Mapping[ir.Value, frozenset[ir.Axis]]
+) -> frozenset[ir.Axis]:
+    axes = set(statement.buffer.lanes or ()) if isinstance(statement, ir.Load | ir.Store) else set()
+    for symbol in ir.symbols_read(statement):
+        axes.update([symbol] if isinstance(symbol, ir.Axis) else along.get(symbol, ()))
+    return frozenset(axes)
+
+
+def dependence(stage: ir.Stage) -> dict[ir.Value, frozenset[ir.Axis]]:
+    """The axes along which each value may differ."""
+    along: dict[ir.Value, frozenset[ir.Axis]] = {}
+    statements = list(ir.walk(stage.body))
+    carries = [carry for s in statements if isinstance(s, ir.Loop) for carry in s.carries]
+    while True:
+        for statement in statements:
+            if isinstance(statement, ir.Compute | ir.Position | ir.Load):
+                along[statement.result] = axes_read(statement, along)
+        sources = {c.current: (c.initial, c.next) for c in carries}
+        grown = {
+            value: frozenset().union(*(along.get(x, ()) for x in xs if isinstance(x, ir.Value)))
+            for value, xs in sources.items()
+        }
+        if all(along.get(value) == axes for value, axes in grown.items()):
+            return along
+        along |= grown
+
+
+def cycles_of(compute: ir.Compute, lanes: int, lanes_per_register: int) -> float:
+    op, last = compute.op, compute.operands[-1]
+    if op in LIBRARY_FUNCTIONS:
+        return lanes * _LIBRARY_CYCLES
+    if op in ("div", "rem") and (op == "rem" or last.dtype in ir.INTEGERS):
+        return lanes * (2 if isinstance(last, ir.Constant) and last.dtype in ir.INTEGERS else 12)
+    return math.ceil(lanes / lanes_per_register) * vector_cycles(op, last.dtype)
+
+
+def tile_of(stage: ir.Stage, group: Group) -> Tile:
+    along, statements = dependence(stage), list(ir.walk(stage.body))
+    stores = [s for s in statements if isinstance(s, ir.Store)]
+    computes = [s for s in statements if isinstance(s, ir.Compute)]
+    sizes = [s.buffer.dtype.itemsize for s in statements if isinstance(s, ir.Load | ir.Store)]
+    per_register = max(1, group.vector_bytes // max(4, *sizes))
+    weight = sum(cycles_of(s, 1, 1) for s in computes) + len(sizes) / 2
+    affordable = max(1, int(_CODE_BUDGET / weight))
+    sums = any(isinstance(s, ir.Loop) for s in statements)
+    registers = min(affordable, _VECTORS_PER_SUM_TILE if sums else _VECTORS_PER_TILE)
+
+    axes, vector, copies = list(stage.axes), {}, {}
+    if group.width > 1 and any(group.lane in axes_read(s, along) for s in stores):
+        assert group.lane is not None
+        vector = {group.lane: group.width}
+    elif axes and per_register > 1 and axes[-1].extent >= per_register:
+        # Rows of a product share what they load, so its tile is not one long row.
+        wide = min(registers, 2) if sums and len(axes) > 1 and axes[-2].extent > 2 else registers
+        last = axes.pop()
+        vector, copies = {last: per_register}, {last: min(last.extent // per_register, wide)}
+    elif per_register > 1 and math.prod(axis.extent for axis in axes) >= FEWEST_IN_A_VECTOR:
+        # Two registers only for the shapes that fill them: see `power_of_two`.
+        is_regular = all(axis.extent == power_of_two(axis.extent) for axis in axes)
+        room = per_register * (1 + is_regular)
+        while axes and room > 1:
+            last = axes.pop()
+            vector = {last: nearly_dividing(last.extent, min(last.extent, room)), **vector}
+            room //= vector[last]
+    used = math.ceil(math.prod(vector.values()) / per_register) * math.prod(copies.values())
+    # A small stage is written out, so that its addresses are constants and its arrays registers.
+    whole = math.prod(axis.extent for axis in axes)
+    room = whole if whole * used <= min(_MOST_COPIES, affordable) else registers // used
+    for axis in reversed(axes):
+        copies[axis] = nearly_dividing(axis.extent, max(1, min(axis.extent, room)))
+        room //= copies[axis]
+    return Tile(vector, {a: n for a, n in copies.items() if n > 1}, along, per_register)
+
+
+def nearly_dividing(extent: int, most: int) -> int:
+    """A remainder needs code of its own."""
+    return next((n for n in range(most, most // 2, -1) if extent % n == 0), most)
+
+
+def weighted(body: tuple[ir.Statement, ...], runs: int = 1) -> Iterator[tuple[ir.Statement, int]]:
+    """Each statement of a stage, with how often one tile runs it."""
+    for statement in body:
+        if isinstance(statement, ir.Loop):
+            yield from weighted(statement.body, runs * statement.counter.extent)
+        else:
+            yield statement, runs

@@ -1,0 +1,1 @@
+"""Lowering a region to the kernel IR."""

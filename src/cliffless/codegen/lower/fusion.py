@@ -1,0 +1,58 @@
+"""Which arrays of a body get a stage of their own. The rest are computed where they are used."""
+
+import math
+from collections import defaultdict
+
+from cliffless.codegen.lower import elementwise, program
+from cliffless.codegen.lower.lanes import Lanes
+from cliffless.codegen.lower.program import Body, Update, name_of
+from cliffless.codegen.lower.stages import is_relabelling
+from cliffless.compat.jaxprs import Atom, Eqn, Var
+from cliffless.jaxpr.axes import MAPPED
+from cliffless.jaxpr.dataflow import variables
+from cliffless.jaxpr.primitives import IDENTITIES
+
+_FREE = MAPPED | IDENTITIES | {"iota", "dynamic_slice", "random_wrap"}
+_FEWEST_FUSED_TERMS = 64  # fewer are computed faster as one vector than term by term
+
+
+def is_on_demand(eqn: Eqn) -> bool:
+    """Whether an element can be computed without the others."""
+    name = eqn.primitive.name
+    is_known = name in elementwise.SUPPORTED or name in MAPPED or name in program.LOOKUPS
+    return is_known and not is_relabelling(eqn)
+
+
+def stored_in(body: Body, lanes: Lanes) -> set[Var]:
+    """An array is stored if computing it on demand would do the work more than once."""
+
+    def size(var: Atom) -> int:
+        return math.prod(lanes.own_shape(var))
+
+    # For each array, the ways in which its elements are asked for. None stands for many ways.
+    asks: defaultdict[Var, set[object]] = defaultdict(set)
+    for position, result in enumerate(body.results):
+        if isinstance(result, Var):
+            asks[result].add(position)
+    stored: set[Var] = set()
+    for node in reversed(body.nodes):
+        name, result = name_of(node), node.outvars[0]
+        ways: set[object] = {None}
+        if isinstance(node, Eqn) and is_on_demand(node):
+            ways = {way for var in node.outvars for way in asks[var]}
+            if name not in _FREE and (len(ways) > 1 or None in ways):
+                stored.add(result)
+                ways = {result}
+            if name not in elementwise.SUPPORTED:
+                ways = {way if way is None else (way, node) for way in ways}
+        elif (
+            isinstance(node, Update)
+            or name in program.JOINS
+            or (name in program.REDUCTIONS and size(node.invars[0]) >= _FEWEST_FUSED_TERMS)
+        ):
+            ways = {node}
+        is_lookup = isinstance(node, Eqn) and is_on_demand(node)
+        for var in variables(node.invars):
+            # A broadcast repeats elements, and a part is computed faster with the rest.
+            asks[var] |= {None} if is_lookup and size(var) != size(result) else ways
+    return stored

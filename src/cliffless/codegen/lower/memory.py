@@ -1,0 +1,143 @@
+"""Which arrays are stored and which are computed when asked for, and overwriting them safely.
+
+An array that is computed on demand reads buffers late. So before a buffer is overwritten, whatever
+is still needed and reads it gets a copy of its own.
+"""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+from cliffless.codegen import ir
+from cliffless.codegen.lower.lanes import Lanes
+from cliffless.codegen.lower.places import Place
+from cliffless.codegen.lower.stages import StageWriter, is_number
+from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var
+from cliffless.jaxpr.atoms import identity_of, size_of
+
+
+class Memory:
+    """The state of a translation, and the statements of the body that is being written."""
+
+    def __init__(self, lanes: Lanes) -> None:
+        self.lanes = lanes
+        self.lazy: dict[Var, Eqn] = {}
+        self.counters: dict[Var, ir.Affine] = {}
+        self.ranges: dict[Var, range] = {}
+        self.inputs: dict[Hashable, tuple[Atom, Place]] = {}
+        self.statements: list[ir.Statement] = []
+        self._places: dict[Hashable, Place] = {}
+        self._owned: dict[ir.Buffer, Place] = {}
+
+    def place_of(self, atom: Atom) -> Place | None:
+        """What the loop does not define becomes an operand of the kernel."""
+        key = identity_of(atom)
+        if key in self._places:
+            return self._places[key]
+        if key in self.lazy or (
+            isinstance(atom, Literal) and size_of(atom) == 1 and is_number(atom)
+        ):
+            return None
+        if key not in self.inputs:
+            self.inputs[key] = atom, Place.argument(atom)
+        return self.inputs[key][1]
+
+    def size(self, atom: Atom) -> int:
+        """The elements in one lane."""
+        return math.prod(self.lanes.own_shape(atom))
+
+    def bind(self, atom: Atom, place: Place) -> None:
+        self._places[identity_of(atom)] = place
+
+    def own(self, place: Place) -> Place:
+        """Let the current body overwrite it."""
+        self._owned[place.buffer] = place
+        return place
+
+    def allocate(self, atom: Atom) -> Place:
+        return self.own(Place.scratch(atom, self.lanes))
+
+    @contextlib.contextmanager
+    def inner_body(self, owned: Iterable[Place]) -> Iterator[list[ir.Statement]]:
+        """What is stored inside may not have run afterwards, so it is forgotten."""
+        outer = self.statements, self._places, self._owned, self.ranges
+        self.statements, self._places, self.ranges = [], dict(self._places), dict(self.ranges)
+        self._owned = {place.buffer: place for place in owned}
+        yield self.statements
+        self.statements, self._places, self._owned, self.ranges = outer
+
+    @contextlib.contextmanager
+    def stage(self) -> Iterator[StageWriter]:
+        writer = StageWriter(self)
+        yield writer
+        self.statements.append(writer.finish())
+
+    def copy(self, atom: Atom) -> Place:
+        place = self.allocate(atom)
+        self.write(place, atom)
+        return place
+
+    def save(self, atom: Atom) -> Place:
+        """From here on, the array is read from a copy."""
+        self.bind(atom, place := self.copy(atom))
+        return place
+
+    def stored(self, atom: Atom) -> Place:
+        return self.place_of(atom) or self.save(atom)
+
+    def write(self, place: Place, atom: Atom) -> None:
+        if self.place_of(atom) == place:
+            return
+        writer = StageWriter(self)
+        index = writer.over(atom)
+        item, written = writer.evaluate(atom, index), place.addresses(index)
+        if any(
+            isinstance(s, ir.Load) and s.buffer is place.buffer and s.address not in written
+            for s in writer.statements
+        ):  # one position would read what another has written
+            self.save(atom)
+            self.write(place, atom)
+        else:
+            writer.store(place, index, item)
+            self.statements.append(writer.finish())
+
+    def write_all(self, assignments: Iterable[tuple[Place, Atom]]) -> None:
+        """As if every array were read before any is written."""
+        pending = [(place, atom) for place, atom in assignments if self.place_of(atom) != place]
+        readers: defaultdict[ir.Buffer, set[int]] = defaultdict(set)
+        for number, (place, atom) in enumerate(pending):
+            for buffer in self.buffers_read(atom) - {place.buffer}:
+                readers[buffer].add(number)
+        order = sorted(range(len(pending)), key=lambda n: len(readers[pending[n][0].buffer]))
+        unwritten = set(order)
+        for number in order:
+            place, atom = pending[number]
+            unwritten.remove(number)
+            for other in sorted(readers[place.buffer] & unwritten):
+                if place.buffer in self.buffers_read(pending[other][1]):
+                    self.save(pending[other][1])
+            self.write(place, atom)
+
+    def claim(self, atom: Atom, needed: Sequence[Atom]) -> Place:
+        """A place that holds the array and may be overwritten, with `needed` still intact."""
+        place = self.place_of(atom)
+        if place is not None and self._owned.get(place.buffer) == place:
+            readers = {identity_of(x): x for x in needed if place.buffer in self.buffers_read(x)}
+            if sum(map(self.size, readers.values())) < self.size(atom):
+                for reader in readers.values():
+                    self.save(reader)
+                return place
+        return self.copy(atom)
+
+    def buffers_read(self, atom: Atom) -> set[ir.Buffer]:
+        found, pending, seen = set(), [atom], set()
+        while pending:
+            each = pending.pop()
+            if (key := identity_of(each)) in self._places:
+                found.add(self._places[key].buffer)
+            elif key in self.lazy and key not in seen:
+                assert isinstance(each, Var)
+                seen.add(key)
+                pending += self.lazy[each].invars
+        return found

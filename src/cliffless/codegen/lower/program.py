@@ -1,0 +1,128 @@
+"""A loop with its calls opened. Each variable is defined once, and inner bodies see outer ones."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from cliffless.compat.jaxprs import Atom, Eqn, Var
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.dataflow import variables
+
+
+@dataclass(eq=False)
+class Body:
+    """`laid_out` are transposes that have to be stored, for a product to read along rows."""
+
+    nodes: list["Node"]
+    results: list[Atom]
+    laid_out: set[Eqn] = field(default_factory=set)
+
+    def outer(self, *bound: Var) -> list[Var]:
+        """What it reads and does not define, apart from `bound`."""
+        defined = {*bound, *(var for node in self.nodes for var in node.outvars)}
+        read = variables([*(atom for node in self.nodes for atom in node.invars), *self.results])
+        return [var for var in dict.fromkeys(read) if var not in defined]
+
+
+class _Pure:
+    effects: frozenset[object] = frozenset()
+
+
+@dataclass(eq=False)
+class Loop(_Pure):
+    """A scan, or with a `test` a while loop. Results are the carries, then the stacked values.
+
+    `ramps` has the first value and the step of each row that comes from an `arange`.
+    """
+
+    body: Body
+    carries: list[Var]
+    initial: list[Atom]
+    outvars: list[Var]
+    test: Body | None = None
+    rows: list[Var] = field(default_factory=list)
+    sequences: list[Atom] = field(default_factory=list)
+    length: int = 0
+    reverse: bool = False
+    ramps: dict[Var, tuple[int, int]] = field(default_factory=dict)
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [self.body] if self.test is None else [self.test, self.body]
+
+    @property
+    def invars(self) -> list[Atom]:
+        outer = (var for body in self.bodies for var in body.outer(*self.carries, *self.rows))
+        return [*self.initial, *self.sequences, *outer]
+
+
+@dataclass(eq=False)
+class Branching(_Pure):
+    index: Atom
+    bodies: list[Body]
+    outvars: list[Var]
+
+    @property
+    def invars(self) -> list[Atom]:
+        return [self.index, *(var for body in self.bodies for var in body.outer())]
+
+
+@dataclass(eq=False)
+class Update(_Pure):
+    """`target` with the windows of a scatter or a `dynamic_update_slice` changed.
+
+    Attributes:
+        combine: The operation on the old and the new value, or None to take the new.
+        masks: Arrays of the target's shape, with the value that each needs for an entry to change.
+    """
+
+    eqn: Eqn
+    target: Atom
+    outvars: list[Var]
+    combine: str | None
+    masks: tuple[tuple[Atom, bool], ...] = ()
+
+    @property
+    def invars(self) -> list[Atom]:
+        return [self.target, *self.eqn.invars[1:], *(mask for mask, _ in self.masks)]
+
+
+Node: TypeAlias = Eqn | Loop | Branching | Update
+
+UPDATES = {
+    "dynamic_update_slice": None,
+    "scatter": None,
+    **{f"scatter-{op}": op for op in ("add", "sub", "mul", "min", "max")},
+}
+REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul"} | {
+    f"reduce_{op}": op for op in ("max", "min", "and", "or", "xor")
+}
+SEARCHES = {"argmax": "gt", "argmin": "lt"}
+RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
+JOINS = frozenset({"concatenate", "stack", "pad"})
+LOOKUPS = frozenset({"iota", "dynamic_slice", "gather", "random_wrap", "random_unwrap"})
+
+
+def name_of(node: Node | None) -> str:
+    """The primitive, for a node that is an equation."""
+    return node.primitive.name if isinstance(node, Eqn) else ""
+
+
+def every_node(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for body in node.bodies if isinstance(node, Loop | Branching) else ():
+            yield from every_node(body.nodes)
+
+
+def factor_axes(product: Eqn) -> list[dict[int, int]]:
+    """For each operand, the result's axis for each of its own that is not summed over."""
+    maps, numbers = [], product.params["dimension_numbers"]
+    position = len(numbers[1][0])
+    for factor, summed, batch in zip(product.invars, *numbers, strict=True):
+        free = [a for a in range(len(shape_of(factor))) if a not in (*summed, *batch)]
+        maps.append(
+            {int(a): i for i, a in enumerate(batch)} | {a: position + i for i, a in enumerate(free)}
+        )
+        position += len(free)
+    return maps

@@ -1,0 +1,205 @@
+"""Stages that combine many elements into each result: reductions, products and running totals."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cliffless.codegen import ir
+from cliffless.codegen.ir import Affine, Constant, Item
+from cliffless.codegen.lower import elementwise, program
+from cliffless.codegen.lower.memory import Memory
+from cliffless.codegen.lower.places import Place, strides_of
+from cliffless.codegen.lower.stages import MOST_UNROLLED_TERMS, StageWriter
+from cliffless.codegen.lower.views import Index, Shape
+from cliffless.compat.jaxprs import Eqn, Var, aval_of
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.primitives import has_plain_precision
+
+# Summed one by one, more terms than these would have a larger error than XLA's trees have.
+LONGEST_CHAIN, _LONGEST_RUNNING_TOTAL = 512, 256
+LONG_SUM = "a sum is so long that XLA is both faster and more accurate"
+_PARTIAL_TOTALS, _PARTIAL_TOTALS_OF_ONE = 8, 32
+
+Term = Callable[[StageWriter, Index, Index], Item]
+
+
+def _accumulator(var: Var) -> np.dtype:
+    return ir.FLOAT32 if aval_of(var).dtype == ir.BFLOAT16 else aval_of(var).dtype
+
+
+def _identity(op: str, dtype: np.dtype) -> Item:
+    number: Any = op == "mul"
+    if op == "and":
+        number = (~np.zeros((), dtype)).item()
+    elif op in ("max", "min") and dtype == ir.BOOL:
+        number = op == "min"
+    elif op in ("max", "min") and dtype.kind in "iu":
+        number = np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min
+    elif op in ("max", "min"):
+        number = math.inf if op == "min" else -math.inf
+    return elementwise.constant(dtype, number)
+
+
+def _total(
+    writer: StageWriter, op: str, dtype: np.dtype, extents: Shape, term: Callable[[Index], Item]
+) -> Item:
+    """A short total is a tree, which has the least latency."""
+    if math.prod(extents) > MOST_UNROLLED_TERMS:
+        # Each run of the last axis gets a total of its own, so that errors do not pile up.
+        def add(index: Index, total: Item) -> list[Item]:
+            inner = _total(writer, op, dtype, extents[1:], lambda rest: term((*index, *rest)))
+            return [writer.do(op, total, inner)]
+
+        return writer.fold(extents[:1], add, [_identity(op, dtype)])[0]
+    terms = [term(tuple(map(Affine, index))) for index in np.ndindex(*extents)]
+    while len(terms) > 1:
+        half = (len(terms) + 1) // 2
+        terms = [
+            functools.reduce(functools.partial(writer.do, op), terms[i::half]) for i in range(half)
+        ]
+    return terms[0]
+
+
+def _reduce(
+    memory: Memory, result: Var, op: str, extents: Shape, term: Term, is_last: bool
+) -> None:
+    """`is_last` says that neighbouring terms are neighbours in memory.
+
+    They are then taken a vector at a time, into partial totals that a second stage combines.
+    """
+    dtype, place = _accumulator(result), memory.allocate(result)
+    is_rounded = op == "add" and dtype.kind in "fc"
+    length, width = extents[-1] if extents else 1, 1
+    if is_last and 1 < length < 2 * _PARTIAL_TOTALS <= math.prod(extents):
+        width = length
+    elif is_last and length >= 2 * _PARTIAL_TOTALS:
+        is_long = memory.size(result) == 1 and length >= 4 * _PARTIAL_TOTALS_OF_ONE
+        width = _PARTIAL_TOTALS_OF_ONE if is_long else _PARTIAL_TOTALS
+    if is_rounded and max(*extents[:-1], length // width, 1) > LONGEST_CHAIN:
+        raise Declined(LONG_SUM)
+    even = length - length % width
+    if width > 1:
+        shape, buffer = memory.lanes.own_shape(result), place.buffer
+        size = math.prod(shape) * width
+        part_type = ir.parts_of(_identity(op, dtype))[0].dtype
+        partials = Place(
+            ir.Buffer(part_type, buffer.size * width, lanes=buffer.lanes),
+            strides_of((*shape, width)),
+            tuple(size * part for part in range(len(place.parts))),
+        )
+        with memory.stage() as writer:
+            index, lane = writer.over(result), writer.axis(width)
+
+            def strided(at: Index) -> Item:
+                return term(writer, index, (*at[:-1], at[-1] * width + lane))
+
+            total = _total(writer, op, dtype, (*extents[:-1], length // width), strided)
+            writer.store(partials, (*index, lane), total)
+    with memory.stage() as writer:
+        index = writer.over(result)
+        if width == 1:
+            total = _total(writer, op, dtype, extents, lambda at: term(writer, index, at))
+        else:
+            total = _total(
+                writer, op, dtype, (width,), lambda at: writer.load(partials, (*index, *at))
+            )
+        if even < length:
+
+            def leftover(at: Index) -> Item:
+                return term(writer, index, (*at[:-1], at[-1] + even))
+
+            total = writer.do(
+                op, total, _total(writer, op, dtype, (*extents[:-1], length - even), leftover)
+            )
+        writer.store(place, index, writer.do.convert(total, aval_of(result).dtype))
+    memory.bind(result, place)
+
+
+def _merged(index: Index, axes: Sequence[int], positions: Index) -> Index:
+    """An operand's index, with `positions` along `axes` and the result's index along the rest."""
+    given, rest = dict(zip(axes, positions, strict=True)), iter(index)
+    return tuple(given[a] if a in given else next(rest) for a in range(len(index) + len(axes)))
+
+
+def reduction(memory: Memory, eqn: Eqn) -> None:
+    (operand,), (result,), axes = eqn.invars, eqn.outvars, sorted(eqn.params["axes"])
+    shape = memory.lanes.own_shape(operand)
+
+    def term(writer: StageWriter, index: Index, at: Index) -> Item:
+        item = writer.evaluate(operand, _merged(index, axes, at))
+        return writer.do.convert(item, _accumulator(result))
+
+    is_last = bool(axes) and math.prod(shape[axes[-1] + 1 :]) == 1
+    op = program.REDUCTIONS[eqn.primitive.name]
+    _reduce(memory, result, op, tuple(shape[axis] for axis in axes), term, is_last)
+
+
+def product(memory: Memory, eqn: Eqn) -> None:
+    if not has_plain_precision(eqn):
+        raise Declined("a product names its algorithm")
+    (result,), summed = eqn.outvars, eqn.params["dimension_numbers"][0]
+    factors = list(zip(eqn.invars, program.factor_axes(eqn), summed, strict=True))
+    shape = memory.lanes.own_shape(result)
+
+    def term(writer: StageWriter, index: Index, at: Index) -> Item:
+        values = []
+        for factor, kept, axes in factors:
+            item = writer.evaluate(
+                factor, _merged(tuple(index[kept[a]] for a in sorted(kept)), axes, at)
+            )
+            values.append(writer.do.convert(item, _accumulator(result)))
+        return writer.do.term(*values)
+
+    extents = tuple(shape_of(eqn.invars[0])[axis] for axis in summed[0])
+    last = max((axis for axis, size in enumerate(shape) if size > 1), default=None)
+    is_last = last is None or any(
+        last in kept.values() and axes and math.prod(memory.lanes.own_shape(x)[axes[-1] + 1 :]) == 1
+        for x, kept, axes in factors
+    )
+    _reduce(memory, result, "add", extents, term, is_last)
+
+
+def search(memory: Memory, eqn: Eqn) -> None:
+    """The first NaN wins, and otherwise the first of the best."""
+    (operand,), (result,), axes = eqn.invars, eqn.outvars, eqn.params["axes"]
+    place, dtype = memory.allocate(result), aval_of(result).dtype
+    with memory.stage() as writer:
+        index, do = writer.over(result), writer.do
+
+        def compare(at: Index, best: Item, where: Item) -> list[Item]:
+            new = writer.evaluate(operand, _merged(index, axes, (at[0] + 1,)))
+            wins = do(program.SEARCHES[eqn.primitive.name], new, best)
+            if new.dtype in ir.FLOATS:
+                wins = do("or", wins, do("and", do("ne", new, new), do("eq", best, best)))
+            here = do.convert(writer.position(at[0] + 1), dtype)
+            return [do("select", wins, new, best), do("select", wins, here, where)]
+
+        first = [writer.evaluate(operand, _merged(index, axes, (Affine(),))), Constant(dtype, 0)]
+        writer.store(
+            place, index, writer.fold((shape_of(operand)[axes[0]] - 1,), compare, first)[1]
+        )
+    memory.bind(result, place)
+
+
+def running_total(memory: Memory, eqn: Eqn) -> None:
+    (operand,), (result,), axis = eqn.invars, eqn.outvars, eqn.params["axis"]
+    op, length = program.RUNNING[eqn.primitive.name], shape_of(result)[axis]
+    place, dtype = memory.allocate(result), _accumulator(result)
+    if op in ("add", "mul") and dtype.kind in "fc" and length > _LONGEST_RUNNING_TOTAL:
+        raise Declined("a cumulative sum is so long that XLA's is more accurate")
+    with memory.stage() as writer:
+        index = writer.over(result, {axis: Affine()})
+
+        def advance(at: Index, total: Item) -> list[Item]:
+            position = at[0] * -1 + (length - 1) if eqn.params["reverse"] else at[0]
+            here = (*index[:axis], position, *index[axis + 1 :])
+            total = writer.do(op, total, writer.do.convert(writer.evaluate(operand, here), dtype))
+            writer.store(place, here, writer.do.convert(total, aval_of(result).dtype))
+            return [total]
+
+        writer.fold((length,), advance, [_identity(op, dtype)])
+    memory.bind(result, place)

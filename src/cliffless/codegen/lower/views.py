@@ -1,0 +1,44 @@
+"""Primitives that only move elements, as maps from an output index to the operand's index."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from cliffless.codegen.ir import Affine
+from cliffless.compat.jaxprs import Eqn, Var
+from cliffless.jaxpr.axes import axis_map
+from cliffless.jaxpr.findings import Declined
+
+Index: TypeAlias = tuple[Affine, ...]
+Shape: TypeAlias = tuple[int, ...]
+
+
+def without_unit_axes(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def with_unit_axes(index: Sequence[Affine], shape: Shape) -> Index:
+    """Spread an index over the axes of `shape` that are longer than 1."""
+    remaining = iter(index)
+    return tuple(Affine() if size == 1 else next(remaining) for size in shape)
+
+
+def address_of(index: Index, shape: Shape) -> Affine:
+    address = Affine()
+    for position, size in zip(index, shape, strict=True):
+        address = address * size + position
+    return address
+
+
+def broadcast_index(index: Index, shape: Shape) -> Index:
+    """The index into an operand of an elementwise primitive: a scalar, or of the same rank."""
+    return tuple(Affine() if size == 1 else i for i, size in zip(index, shape, strict=False))
+
+
+def operand_index(eqn: Eqn, output: Var, index: Index) -> Index:
+    sources = axis_map(eqn, output)
+    if sources is None:
+        raise Declined("a `reshape` merges or splits axes")
+    return tuple(
+        (Affine() if source.axis is None else index[source.axis] * source.step) + source.start
+        for source in sources
+    )

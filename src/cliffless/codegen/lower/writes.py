@@ -1,0 +1,90 @@
+"""Stages that write parts of an array: joins, padding, updates and scatters."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cliffless.codegen import ir
+from cliffless.codegen.ir import Affine
+from cliffless.codegen.lower.memory import Memory
+from cliffless.codegen.lower.places import strides_of
+from cliffless.codegen.lower.program import Update
+from cliffless.compat.jaxprs import Atom, Eqn
+from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.indexing import indexing_of
+
+
+def join(memory: Memory, eqn: Eqn) -> None:
+    (result,), is_stack = eqn.outvars, eqn.primitive.name == "stack"
+    whole, axis = memory.allocate(result), eqn.params["axis" if is_stack else "dimension"]
+    step = whole.strides[axis]
+    part = (
+        replace(whole, strides=whole.strides[:axis] + whole.strides[axis + 1 :])
+        if is_stack
+        else whole
+    )
+    for operand in eqn.invars:
+        memory.write(part, operand)
+        part = replace(part, start=part.start + step * (1 if is_stack else shape_of(operand)[axis]))
+    memory.bind(result, whole)
+
+
+def pad(memory: Memory, eqn: Eqn) -> None:
+    (operand, filler), (result,) = eqn.invars, eqn.outvars
+    place = memory.allocate(result)
+    with memory.stage() as writer:
+        writer.store(place, writer.over(result), writer.evaluate(filler, ()))
+    memory.bind(result, place)
+    kept = {}  # negative padding cuts entries off
+    for axis, (low, high, gap) in enumerate(eqn.params["padding_config"]):
+        if low or high or gap:
+            cut_before, cut_after = (max(0, -(int(width) // (gap + 1))) for width in (low, high))
+            kept[axis] = range(cut_before, shape_of(operand)[axis] - cut_after)
+    if all(kept.values()):
+        with memory.stage() as writer:
+            index = list(writer.over(operand, dict.fromkeys(kept, Affine())))
+            for axis, entries in kept.items():
+                index[axis] = writer.axis(len(entries)) + entries.start
+            widths = zip(index, eqn.params["padding_config"], strict=True)
+            spread = tuple(i * (gap + 1) + low for i, (low, _, gap) in widths)
+            writer.store(place, spread, writer.evaluate(operand, tuple(index)))
+
+
+def relabel(memory: Memory, reshape: Eqn) -> None:
+    (operand,), (result,), lanes = reshape.invars, reshape.outvars, memory.lanes
+    place, shape = memory.stored(operand), lanes.own_shape(operand)
+    step = next(
+        (s for s, size in zip(place.strides[::-1], shape[::-1], strict=True) if size > 1), 1
+    )
+    if place.strides != strides_of(shape, step):
+        place, step = memory.copy(operand), 1
+    memory.bind(result, replace(place, strides=strides_of(lanes.own_shape(result), step)))
+
+
+def update(memory: Memory, node: Update, needed: Sequence[Atom]) -> None:
+    """A scatter takes its windows in order."""
+    eqn, place = node.eqn, memory.claim(node.target, [*needed, *node.invars[1:]])
+    access = None if eqn.primitive.name == "dynamic_update_slice" else indexing_of(eqn)
+    data, in_turn = eqn.invars[1 if access is None else 2], {}
+    if access is not None:
+        apart = {access.index_axes[partner] for partner in access.batching.values()}
+        sizes = {axis: shape_of(data)[axis] for axis in access.index_axes if axis not in apart}
+        in_turn = {axis: ir.Axis(size) for axis, size in sizes.items() if size > 1}
+    with memory.stage() as writer:
+        index, do = writer.over(data, {a: Affine.of(x) for a, x in in_turn.items()}), writer.do
+        if access is None:
+            at, tests = writer.drive(writer.moved(index, eqn.invars[2:], node.target, data)), []
+        else:
+            at, tests = writer.drive(writer.windowed(access, index))
+        for mask, wanted in node.masks:
+            bit = writer.evaluate(mask, at if shape_of(mask) else ())
+            tests.append(bit if wanted else do("not", bit))
+        new = writer.evaluate(data, index)
+        if node.combine:
+            new = do(node.combine, writer.load(place, at), new)
+        writer.store(
+            place, at, new, functools.reduce(functools.partial(do, "and"), tests) if tests else None
+        )
+    for counter in reversed(in_turn.values()):
+        memory.statements.append(ir.Loop(counter, (), (memory.statements.pop(),)))
+    memory.bind(node.outvars[0], place)

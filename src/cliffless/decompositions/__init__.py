@@ -1,0 +1,1 @@
+"""Primitives in terms of simpler ones, for passes and kernels alike."""

@@ -1,0 +1,110 @@
+"""Primitives that the generator has no rule for, in terms of those that it has."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cliffless.compat import jaxprs
+from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, aval_of
+from cliffless.decompositions import expansions
+from cliffless.jaxpr.arrays import take_along
+from cliffless.jaxpr.atoms import shape_of, size_of
+from cliffless.jaxpr.build import Builder, inline
+from cliffless.jaxpr.primitives import has_plain_precision
+from cliffless.jaxpr.products import sides_of
+
+_LONGEST_SORT = 16
+# In Diffrax's and Optimistix's loops. Each is lowered as its implementation, which is plain JAX.
+_OF_EQUINOX = {"unvmap_all", "unvmap_any", "unvmap_max", "select_if_vmap", "maybe_set"}
+_OF_EQUINOX |= {"nonbatchable", "nontraceable", "nondifferentiable_backward", "vprim"}
+
+
+def changes_nothing(eqn: Eqn) -> bool:
+    name = eqn.primitive.name
+    if name == "reduce_precision":  # `checkpoint` adds these to the values that it saves
+        info, params = jnp.finfo(aval_of(eqn.invars[0]).dtype), eqn.params
+        is_kept = params["exponent_bits"] >= info.nexp and params["mantissa_bits"] >= info.nmant
+        return is_kept and info.bits >= 32
+    if name == "convert_element_type":
+        return aval_of(eqn.invars[0]).dtype == aval_of(eqn.outvars[0]).dtype
+    return name in ("random_clone", "reshard", "mesh_cast")  # a kernel sees one shard
+
+
+def _erf_inv(x: jax.Array) -> list[jax.Array]:
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return [jaxprs.erf_inv_in_plain_operations(wide).astype(x.dtype)]
+
+
+def _tile(x: jax.Array, *, reps: tuple[int, ...]) -> list[jax.Array]:
+    spread = [size for pair in zip(reps, x.shape, strict=True) for size in pair]
+    copies = lax.broadcast_in_dim(x, spread, range(1, len(spread), 2))
+    return [copies.reshape([count * size for count, size in zip(reps, x.shape, strict=True)])]
+
+
+def _sort(*arrays: jax.Array, dimension: int, num_keys: int, **_: Any) -> list[jax.Array]:
+    """Each entry's rank is the number of entries that go before it."""
+    moved = [jnp.moveaxis(x, dimension, -1) for x in arrays]
+    places = jnp.arange(moved[0].shape[-1], dtype=jnp.int32)
+    before = places[:, None] < places
+    for key in reversed(moved[:num_keys]):
+        x, y = key[..., :, None], key[..., None, :]
+        less, greater = (x < y) | ((x == x) & (y != y)), (y < x) | ((y == y) & (x != x))
+        before = less | (before & ~greater)
+    ranks = before.sum(-2, dtype=jnp.int32)
+    order = jnp.where(ranks[..., :, None] == places, places[:, None], 0).sum(-2, dtype=jnp.int32)
+    return [jnp.moveaxis(take_along(x, order, -1), -1, dimension) for x in moved]
+
+
+@functools.cache
+def _implementation(primitive: Any) -> Callable[..., list[jax.Array]]:
+    return lambda *args, **params: jax.tree.leaves(primitive.impl(*args, **params))
+
+
+def _function_for(eqn: Eqn) -> Callable[..., list[jax.Array]] | None:
+    name, params = eqn.primitive.name, eqn.params
+    if name == "reshape" and params["dimensions"] is not None:
+        return lambda x, dimensions, new_sizes, **_: [x.transpose(dimensions).reshape(new_sizes)]
+    if name in _OF_EQUINOX:
+        return _implementation(eqn.primitive)
+    if name == "dot_general" and sides_of(eqn).terms == 1:  # it can then fuse into its user
+        dtype, *others = {aval_of(x).dtype for x in (*eqn.invars, *eqn.outvars)}
+        is_plain = not others and dtype.itemsize >= 4 and has_plain_precision(eqn)
+        return expansions.product if is_plain and all(map(size_of, eqn.invars)) else None
+    if name == "empty":
+        return lambda shape, dtype, **_: [jnp.zeros(shape, dtype)]
+    if name == "sort":
+        is_real = all(getattr(aval_of(x).dtype, "kind", "c") != "c" for x in eqn.invars)
+        return (
+            _sort
+            if is_real and shape_of(eqn.invars[0])[params["dimension"]] <= _LONGEST_SORT
+            else None
+        )
+    return _erf_inv if name == "erf_inv" else _tile if name == "tile" else None
+
+
+def applies_to(eqn: Eqn) -> bool:
+    return changes_nothing(eqn) or _function_for(eqn) is not None
+
+
+def restated(eqn: Eqn) -> Jaxpr | None:
+    function = _function_for(eqn)
+    return None if function is None else jaxprs.restate(eqn, function)
+
+
+def holding_finished_lanes(loop: Eqn) -> Jaxpr:
+    """The step of a while loop with a test for each lane, on all of the loop's operands."""
+    tests, steps = loop.params["cond_nconsts"], loop.params["body_nconsts"]
+    builder, inputs = Builder(loop), [Var(atom.aval) for atom in loop.invars]
+    carries = inputs[tests + steps :]
+    (goes_on,) = inline(loop.params["cond_jaxpr"], [*inputs[:tests], *carries], builder.eqns)
+    stepped = inline(loop.params["body_jaxpr"], inputs[tests:], builder.eqns)
+
+    def choose(flags: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+        return lax.select(lax.broadcast_in_dim(flags, old.shape, range(flags.ndim)), new, old)
+
+    results = [builder.apply(choose, goes_on, *pair) for pair in zip(stepped, carries, strict=True)]
+    return jaxprs.new_jaxpr(inputs, results, builder.eqns)

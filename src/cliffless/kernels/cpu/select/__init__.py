@@ -1,1 +1,0 @@
-"""CPU kernels that find the items of given ranks in each row. See `kernels/selection.py`."""

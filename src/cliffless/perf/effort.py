@@ -1,0 +1,97 @@
+"""Rough run times, good enough to choose between two forms of one loop."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from cliffless.compat.jaxprs import Eqn, Jaxpr, aval_of
+from cliffless.jaxpr.atoms import bytes_of, is_array, shape_of, size_of
+from cliffless.jaxpr.primitives import ELEMENTWISE, IDENTITIES, MATHS, VIEWS
+from cliffless.jaxpr.walk import subjaxprs
+
+CYCLE_SECONDS = 0.35e-9
+VECTOR_BYTES = 32
+
+_HEAVY_CYCLES = {"div": 4, "sqrt": 6, "rsqrt": 10, "rem": 60, "sin": 16, "cos": 16}
+_MATHS_CYCLES, _SIMPLE_CYCLES = 10, 0.5
+_PER_LANE_CYCLES = 200  # XLA calls the C library for each lane of these
+_PER_LANE = {"acos", "asin", "atan", "atan2", "cbrt", "pow", "tan"}
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
+_FUSIBLE = ELEMENTWISE | VIEWS | {"iota"}
+
+
+def vector_cycles(op: str, dtype: np.dtype) -> float:
+    """The throughput cost of one operation on one vector register."""
+    if op in VIEWS or op in IDENTITIES:
+        return 0
+    if op not in MATHS:
+        return _SIMPLE_CYCLES
+    if op in _PER_LANE:
+        return _PER_LANE_CYCLES
+    if op == "div" and dtype.kind in "iu":  # no vector instruction, like `rem`
+        op = "rem"
+    return _HEAVY_CYCLES.get(op, _MATHS_CYCLES) * (1.5 if dtype.itemsize == 8 else 1)
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What some equations ask of the compiler and of one CPU core.
+
+    Attributes:
+        equations: Their number, with calls expanded.
+        maths: How many are costly elementwise functions.
+        launches: How many XLA cannot fuse with their neighbours.
+        products: How many of those are matrix products or convolutions.
+        cycles: Time spent computing, and in the memory traffic of those launches.
+    """
+
+    equations: int = 0
+    maths: int = 0
+    launches: int = 0
+    products: int = 0
+    cycles: float = 0
+
+    def __add__(self, other: "Effort") -> "Effort":
+        return Effort(
+            self.equations + other.equations,
+            self.maths + other.maths,
+            self.launches + other.launches,
+            self.products + other.products,
+            self.cycles + other.cycles,
+        )
+
+
+# Each pass asks about a loop again, and about each loop inside it.
+_of_bodies: WeakKeyDictionary[Jaxpr, Effort] = WeakKeyDictionary()
+
+
+def effort_of(eqns: Iterable[Eqn]) -> Effort:
+    return sum(map(_effort, eqns), Effort())
+
+
+def _of_body(body: Jaxpr) -> Effort:
+    if body not in _of_bodies:
+        _of_bodies[body] = effort_of(body.eqns)
+    return _of_bodies[body]
+
+
+def _effort(eqn: Eqn) -> Effort:
+    name = eqn.primitive.name
+    if inner := list(subjaxprs(eqn)):
+        body = sum(map(_of_body, inner), Effort())
+        launches = body.launches + (name in ("scan", "while", "cond"))
+        return replace(body, launches=launches, cycles=body.cycles * eqn.params.get("length", 1))
+    arrays = [atom for atom in eqn.outvars if is_array(atom)]
+    if name in _FUSIBLE and arrays and isinstance(dtype := aval_of(arrays[0]).dtype, np.dtype):
+        vectors = math.ceil(size_of(arrays[0]) * max(dtype.itemsize, 4) / VECTOR_BYTES)
+        return Effort(1, maths=name in MATHS, cycles=vectors * vector_cycles(name, dtype))
+    cycles = sum(map(bytes_of, (*eqn.invars, *eqn.outvars))) / VECTOR_BYTES
+    if name == "dot_general":
+        summed = math.prod(
+            shape_of(eqn.invars[0])[i] for i in eqn.params["dimension_numbers"][0][0]
+        )
+        cycles += bytes_of(eqn.outvars[0]) * summed / VECTOR_BYTES * _SIMPLE_CYCLES
+    return Effort(1, launches=1, products=name in _PRODUCTS, cycles=cycles)
