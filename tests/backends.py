@@ -89,5 +89,5 @@ def fires(backend, fn, *args, **options):
     with forced(backend):
         outcome = check(fn, *args, **options)
     assert outcome.applied("kernel")
-    assert not outcome.reasons("kernel")
+    assert not outcome.causes("kernel")
     return outcome

@@ -58,7 +58,7 @@ def selects(fn, *args, **options):
     outcome = check(fn, *args, exact=True, **options)
     assert_same_bits(outcome.compiled(*args), jax.jit(fn)(*args))
     assert outcome.applied("select"), outcome.reasons("select")
-    assert not outcome.reasons("select")
+    assert not outcome.causes("select")
     return " | ".join(finding.detail for finding in outcome.applied("select"))
 
 

@@ -66,16 +66,29 @@ def assert_same(actual, expected, exact=False):
 
 
 @dataclass
-class Outcome:
+class Found:
     findings: tuple
-    lowered: jax.stages.Lowered
-    compiled: jax.stages.Compiled
 
     def applied(self, kind):
         return [f for f in self.findings if f.kind == kind and f.applied]
 
+    def causes(self, kind):
+        return {f.cause for f in self.findings if f.kind == kind and not f.applied}
+
     def reasons(self, kind):
+        """For what a sentence has to name, and for the messages of failed tests."""
         return " | ".join(f.detail for f in self.findings if f.kind == kind and not f.applied)
+
+
+def explained(fn, *args, **options):
+    """What would be done to `fn`. XLA compiles nothing."""
+    return Found(cliffless.explain(cliffless.jit(fn, strict=True, **options))(*args).findings)
+
+
+@dataclass
+class Outcome(Found):
+    lowered: jax.stages.Lowered
+    compiled: jax.stages.Compiled
 
     @property
     def operations(self):

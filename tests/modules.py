@@ -4,29 +4,22 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from helpers import assert_same
+from helpers import Found, assert_same
 
 import cliffless
 from benchmarks.modules import compiled
 
 
 @dataclass
-class Optimised:
+class Optimised(Found):
     text: str
-    findings: list
-
-    def applied(self, kind):
-        return [f for f in self.findings if f.kind == kind and f.applied]
-
-    def reasons(self, kind):
-        return " | ".join(f.detail for f in self.findings if f.kind == kind and not f.applied)
 
 
 def optimised(module, platform="cpu", **options):
     findings = []
     text = cliffless.optimize_stablehlo(module, platform=platform, findings=findings, **options)
     assert "cliffless_kernel" not in text
-    return Optimised(text, findings)
+    return Optimised(findings, text)
 
 
 def run(module, *args):

@@ -249,29 +249,29 @@ def test_loaded_kernels_are_bounded(monkeypatch):
     monkeypatch.setattr(loader, "MOST_KERNELS", len(loader._loaded))
     outcome = check(varied(5.0), X, W)
     assert len(loader._loaded) == loader.MOST_KERNELS
-    assert "cannot unload" in outcome.reasons("kernel")
+    assert "kernel_limit" in outcome.causes("kernel")
     assert outcome.applied("reroll")
     assert outcome.applied("select")
 
 
 @pytest.mark.parametrize(
-    ("damage", "reason"),
+    ("damage", "cause"),
     [
-        ("import sys; sys.modules['llvmlite.binding'] = None", "LLVM did not load"),
+        ("import sys; sys.modules['llvmlite.binding'] = None", "toolchain"),
         (
             "from llvmlite import binding; binding.get_process_triple = lambda: 'riscv64-linux'",
-            "do not support this system",
+            "platform",
         ),
         (
             "from llvmlite import binding\n"
             "def refuse(*_): raise RuntimeError('Permission denied')\n"
             "binding.JITLibraryBuilder.link = refuse",
-            "does not load generated code (Permission denied)",
+            "platform",
         ),
     ],
     ids=["no LLVM", "another CPU", "no executable memory"],
 )
-def test_the_portable_passes_work_where_kernels_do_not(damage, reason):
+def test_the_portable_passes_work_where_kernels_do_not(damage, cause):
     script = f"""
 {damage}
 import jax.numpy as jnp
@@ -279,6 +279,6 @@ from helpers import check, indrnn, indrnn_args, normal
 outcome = check(lambda x, w, y: (indrnn(x, w), jnp.sort(y)[:5]), *indrnn_args(), normal(500_000))
 assert outcome.applied("reroll") and outcome.applied("select")
 assert "cliffless_" not in outcome.lowered.as_text()
-print(outcome.reasons("kernel"))
+print(*outcome.causes("kernel"))
 """
-    assert reason in run_python("-W", "error", "-c", script).stdout
+    assert cause in run_python("-W", "error", "-c", script).stdout

@@ -40,4 +40,5 @@ def test_a_report_of_version_1(tmp_path):
     current = cliffless.verify(fn, seconds=0)(jnp.ones(16)).report.to_dict()
     assert current["version"] == stored["version"]
     assert keys_of(stored) - {".programs.cost"} <= keys_of(current)
+    assert {finding["cause"] for finding in current["findings"]} == {""}
     assert "30 steps over 16 lanes" in page.fragment(stored)

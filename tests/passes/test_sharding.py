@@ -64,7 +64,7 @@ def test_a_sharded_time_axis_is_not_rolled(fn):
     x = jax.device_put(X, NamedSharding(mesh_of(AxisType.Auto), P("data")))
     report = cliffless.explain(fn)(x, W)
     assert not any(finding.applied for finding in report.findings)
-    assert "would gather" in report.findings[0].detail
+    assert report.findings[0].cause == "sharding"
 
 
 @pytest.mark.parametrize("place", ["constraint", "output", "stock jit"])

@@ -72,14 +72,14 @@ def test_leaves_a_tpu_alone_and_a_gpus_products():
 
 def test_declines_with_a_reason():
     small = normal(3, 2, 2)
-    assert "narrow" in mapped(lambda a: a @ a, small.astype(jnp.bfloat16)).reasons("small_ops")
+    assert "dtype" in mapped(lambda a: a @ a, small.astype(jnp.bfloat16)).causes("small_ops")
     named = mapped(lambda a: jnp.dot(a, a, precision=lax.DotAlgorithmPreset.F32_F32_F32), small)
-    assert "algorithm" in named.reasons("small_ops")
-    assert "threefry" in mapped(jax.random.bits, jax.random.key(0, impl="rbg")[None]).reasons(
+    assert "parameter" in named.causes("small_ops")
+    assert "parameter" in mapped(jax.random.bits, jax.random.key(0, impl="rbg")[None]).causes(
         "small_ops"
     )
     split = NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("x",)), PartitionSpec(None, "x"))
-    assert "sharded" in mapped(lambda a: a @ a, jax.device_put(small, split)).reasons("small_ops")
+    assert "sharding" in mapped(lambda a: a @ a, jax.device_put(small, split)).causes("small_ops")
 
 
 @given(st.data())

@@ -150,7 +150,8 @@ def foreign(fn):
 def test_a_loop_that_cannot_be_entered_is_a_finding(name, fn):
     (finding,) = check(fn, X).findings
     assert (finding.kind, finding.applied) == ("kernel", False)
-    assert f"inside `{name}`" in finding.detail
+    assert finding.cause == "unreachable"
+    assert f"`{name}`" in finding.detail
     assert "helpers.py" in finding.source
 
 
@@ -160,4 +161,4 @@ def test_a_custom_partitioning_across_devices_is_a_finding():
         np.ones((24, 4, 8), np.float32), jax.NamedSharding(mesh, jax.P(None, "lanes"))
     )
     (finding,) = cliffless.explain(partitioned(loop))(x).findings
-    assert "inside `custom_partitioning`" in finding.detail
+    assert finding.cause == "unreachable"

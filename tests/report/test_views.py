@@ -73,6 +73,7 @@ def test_explain_displays_without_compiling():
 def test_a_failure_gives_no_advice():
     finding = cliffless.Finding.failure("kernel", "model.py:1", ValueError("one; two"))
     assert (finding.reason, finding.advice) == ("it failed (ValueError: one, two)", "")
+    assert finding.cause == "failure"
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_stablehlos_own_programs(file):
     text = file.read_text()
     assert optimised(text, round_trip=True).text.count("@check.") == text.count("@check.")
     outcome = same(returning_what_it_checks(text), round_trip=True, exact=True)
-    assert not outcome.reasons("import")
+    assert not outcome.causes("import")
 
 
 DTYPES = [np.int8, np.uint32, np.int64, np.float16, jnp.bfloat16, np.float32, np.float64]
@@ -218,8 +218,8 @@ func.func private @declared(tensor<f32>) -> tensor<f32>
     assert all(
         f"@{name}(" in outcome.text for name in ("main", "other", "dynamic", "quantised", "forever")
     )
-    assert "@dynamic stays as it is: it has the dynamic shape" in outcome.reasons("import")
-    assert "@quantised stays as it is: it has the quantised type" in outcome.reasons("import")
+    named = {f.detail.split()[0]: f.cause for f in outcome.findings if f.kind == "import"}
+    assert named == {"@dynamic": "symbolic_shape", "@quantised": "dtype"}
 
 
 @pytest.mark.parametrize(

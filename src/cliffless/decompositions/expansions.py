@@ -62,17 +62,21 @@ def check_expands(eqn: Eqn) -> None:
     name, atoms = eqn.primitive.name, (*eqn.invars, *eqn.outvars)
     dtypes = [aval_of(atom).dtype for atom in atoms]
     if not all(0 < size_of(atom) < 2**31 for atom in atoms):
-        raise Declined(f"`{name}` has an array that is empty or huge")
+        raise Declined("array_size", f"`{name}` has an array that is empty or huge")
     if name in RANDOM:
         keys = [dtype for dtype in dtypes if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)]
         if not all(map(is_threefry_key, keys)) or eqn.params.get("num_streams", 1) != 1:
-            raise Declined(f"`{name}` does not draw one stream from the threefry generator")
+            raise Declined(
+                "parameter", f"`{name}` does not draw one stream from the threefry generator"
+            )
     elif any(dtype.itemsize < 4 for dtype in dtypes):
-        raise Declined(f"`{name}` has a narrow type, which rounds otherwise")
+        raise Declined("dtype", f"`{name}` has a narrow type, which rounds otherwise")
     elif name in LINEAR_ALGEBRA and side_of(eqn) > LARGEST_SIDE:
-        raise Declined(f"`{name}` has a matrix larger than {LARGEST_SIDE}×{LARGEST_SIDE}")
+        raise Declined(
+            "array_size", f"`{name}` has a matrix larger than {LARGEST_SIDE}×{LARGEST_SIDE}"
+        )
     elif name == "dot_general" and not has_plain_precision(eqn):
-        raise Declined("a product names its algorithm")
+        raise Declined("parameter", "a product names its algorithm")
 
 
 def expansion(eqn: Eqn) -> Jaxpr:

@@ -98,8 +98,9 @@ def tile_size(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
     platform = "tpu" if context.platform == "tpu" else "gpu"
     if platform == "tpu" and step.products and scan.sequences and seconds < _TPU_LARGE_STEP_SECONDS:
         raise Declined(
+            "slower",
             "on a TPU a loop of small matrix products is slower than the unrolled steps; "
-            f"{WRITE_A_SCAN}"
+            f"{WRITE_A_SCAN}",
         )
     seconds += (1 + step.launches) * _ACCELERATOR_LAUNCH_SECONDS
     enough = math.ceil(_ACCELERATOR_TRIP_SECONDS / (0.05 * seconds))
@@ -144,11 +145,13 @@ def _check_cpu_run_time(scan: Scan, step: Effort, copied_bytes: int) -> None:
     allowed = _allowed_slowdown(scan.length * seconds)
     if 2 * copied_bytes / _CPU_BYTES_PER_SECOND > allowed:
         raise Declined(
-            f"stacking the steps' separate inputs would make it slower to run; {PASS_STACKED}"
+            "separate_inputs",
+            f"stacking the steps' separate inputs would make it slower to run; {PASS_STACKED}",
         )
     if seconds > _CPU_THREADED_STEP_SECONDS and not step.products:
         raise Declined(
-            f"it would be slower, as XLA may keep a rolled loop on one core; {WRITE_A_SCAN}"
+            "large_step",
+            f"it would be slower, as XLA may keep a rolled loop on one core; {WRITE_A_SCAN}",
         )
     # Unrolled, cheap elementwise steps fuse, and their carries never leave the registers.
     carried = sum(map(bytes_of, carries))
@@ -156,8 +159,9 @@ def _check_cpu_run_time(scan: Scan, step: Effort, copied_bytes: int) -> None:
     traffic = 2 * scan.length * carried / _CPU_BYTES_PER_SECOND
     if is_one_fusion and carried > _CPU_CACHE_BYTES and traffic > allowed:
         raise Declined(
+            "slower",
             "it would be slower, as every step would move the carries through memory; "
-            f"{WRITE_A_SCAN}"
+            f"{WRITE_A_SCAN}",
         )
 
 

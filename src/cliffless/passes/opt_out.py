@@ -55,7 +55,7 @@ def fenced(jaxpr: Jaxpr, without_passes: Rewriter) -> tuple[Jaxpr, list[Finding]
         for is_marked, group in itertools.groupby(inner.eqns, _is_marked):
             run = list(group)
             eqns += [_as_call(run, uses, name)] if is_marked else run
-            findings += [Finding(NAME, False, source_of(run), DETAIL)] * is_marked
+            findings += [Finding(NAME, False, source_of(run), DETAIL, "opt_out")] * is_marked
         return jaxprs.with_eqns(inner, eqns), findings
 
     only_outside = Pass(fence, lambda eqn, _: eqn.params.get("name") is not name)
@@ -73,7 +73,7 @@ def _as_call(run: list[Eqn], uses: Any, name: Tag) -> Eqn:
     outputs = [var for var in defined if uses[var] > inside[var]]
     if not all(map(is_array, outputs)):
         raise Declined(
-            "a function that opted out returns a Ref or a token, so all of this is stock"
+            "opt_out", "a function that opted out returns a Ref or a token, so all of this is stock"
         )
     parameters, eqns = [jaxprs.Var(var.aval) for var in inputs], list[Eqn]()
     results = inline(jaxprs.new_jaxpr(inputs, outputs, run), parameters, eqns)

@@ -100,13 +100,13 @@ class Pipeline:
     def _run_passes(self, jaxpr: Jaxpr, lowering: Lowering) -> tuple[Jaxpr, list[Finding]]:
         names = [name for name in self.passes if name not in self.disabled]
         if _has_symbolic_shapes(jaxpr):
-            reason = "the shapes are symbolic, so costs cannot be compared"
-            return jaxpr, [Finding(name, False, source_of(jaxpr.eqns), reason) for name in names]
+            symbolic = Declined("symbolic_shape", "the shapes are symbolic, so costs are unknown")
+            return jaxpr, [symbolic.finding(name, source_of(jaxpr.eqns)) for name in names]
         context = program_context(jaxpr, lowering, self.disabled)
         try:
             live, findings = opt_out.fenced(jaxprs.without_dead_code(jaxpr), _without_passes())
         except Declined as reason:
-            return jaxpr, [Finding(opt_out.NAME, False, source_of(jaxpr.eqns), str(reason))]
+            return jaxpr, [reason.finding(opt_out.NAME, source_of(jaxpr.eqns))]
         current = live
         for name in names:
             try:

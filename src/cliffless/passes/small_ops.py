@@ -48,7 +48,7 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
             eqns += _expanded(eqn, context)
         except Declined as reason:
             eqns.append(eqn)
-            findings.append(Finding("small_ops", False, source_of([eqn]), str(reason)))
+            findings.append(reason.finding("small_ops", source_of([eqn])))
         else:
             findings.append(finding_for([eqn], source_of([eqn])))
     if not any(finding.applied for finding in findings):
@@ -83,7 +83,9 @@ def _is_small(eqn: Eqn, context: Context) -> bool:
 
 def _expanded(eqn: Eqn, context: Context) -> list[Eqn]:
     if context.partitioned:
-        raise Declined("the program is sharded, and XLA may partition the expansion less well")
+        raise Declined(
+            "sharding", "the program is sharded, and XLA may partition the expansion less well"
+        )
     check_expands(eqn)
     opened: list[Eqn] = []
     results = inline(expansion(eqn), eqn.invars, opened, through_calls=True)

@@ -39,4 +39,4 @@ def whole_sorts(jaxpr: Jaxpr) -> Iterator[Finding]:
                     f"all {length:,} sorted positions reach result {number}; if you use only a "
                     f"few, say which, as in --keep '{number}[{':, ' * axis}:100]'"
                 )
-                yield Finding("select", False, source_of([sorts[length]]), detail)
+                yield Finding("select", False, source_of([sorts[length]]), detail, "mostly_used")

@@ -116,7 +116,7 @@ class Importer:
     ) -> None:
         self.types = Types()
         self.tentative: dict[Origin, Tentative] = {}
-        self.obstacles: list[tuple[Any, str, str]] = []
+        self.obstacles: list[tuple[Any, str, Declined]] = []
         self.opaque_callees: list[str] = []
         self._functions, self._origins, self._kept = functions, origins, kept
         self._effects = Effects(functions)
@@ -129,23 +129,23 @@ class Importer:
 
     def _function(self, name: str, depth: int) -> _Function:
         if name not in self._imported:
-            self._imported[name] = Declined("it calls itself")
+            self._imported[name] = Declined("structure", "it calls itself")
             try:
                 if len(self._functions[name].regions[0].blocks) != 1:
-                    raise Declined("it is not one block")
+                    raise Declined("structure", "it is not one block")
                 body = _Body(depth)
                 jaxpr = self._block(body_of(self._functions[name]), body, [])
                 self._imported[name] = _Function(jaxpr, body.size, body.height)
             except Declined as reason:
                 self._imported[name] = reason
         if isinstance(found := self._imported[name], Declined):
-            raise Declined(str(found))
+            raise Declined(found.cause, found.detail)
         return found
 
     def _block(self, block: Any, body: _Body, captured: Sequence[Any]) -> Jaxpr:
         """Its inputs are the `captured` values that `body` lacks, and then the block's own."""
         if body.depth > DEEPEST:
-            raise Declined(f"calls and loops are nested more than {DEEPEST} deep")
+            raise Declined("code_size", f"calls and loops are nested more than {DEEPEST} deep")
         inputs = [value for value in (*captured, *block.arguments) if value not in body.names]
         invars = [Var(self.types.aval(value)) for value in inputs]
         body.names.update(zip(inputs, invars, strict=True))
@@ -160,7 +160,9 @@ class Importer:
                 body.producers.update(dict.fromkeys(eqn.outvars, eqn))
         body.size += len(ops)
         if body.size > MOST_INLINED:
-            raise Declined(f"it has more than {MOST_INLINED:,} operations, with its calls opened")
+            raise Declined(
+                "code_size", f"it has more than {MOST_INLINED:,} operations, with its calls opened"
+            )
         return jaxprs.new_jaxpr(invars, [body.names[value] for value in last.operands], body.eqns)
 
     def _operation(self, op: Any, body: _Body, origin: Origin) -> Sequence[Atom]:
@@ -238,7 +240,7 @@ class Importer:
             if op.name == "stablehlo.sort":
                 known = {value: body.names[value] for value in captured}  # hoisted constants
                 if not all(isinstance(atom, Literal) for atom in known.values()):
-                    raise Declined("the comparator uses values from outside")
+                    raise Declined("structure", "the comparator uses values from outside")
                 comparator = self._block(body_of(op), _Body(body.depth + 1, known), [])
                 function, key = sorts.sort(comparator, attributes), (key, *captured)
             elif op.name == "stablehlo.scatter":
@@ -249,7 +251,7 @@ class Importer:
                 function = next(filter(None, tried), None)
         except Declined as reason:
             kind = "select" if op.name == "stablehlo.sort" else "batched_slice"
-            self.obstacles.append((op, kind, str(reason)))
+            self.obstacles.append((op, kind, reason))
             return None
         results = self._apply(replace(site, operands=operands), key, function)
         if results is not None:

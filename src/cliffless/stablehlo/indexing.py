@@ -83,8 +83,9 @@ def scatter(
         low, high = values.bounds(indices) or (-1, 0)
         if low < 0 or high > min(wide):
             raise Declined(
+                "order",
                 "a window may be partly out of range, where StableHLO and XLA differ; "
-                "clamp the indices"
+                "clamp the indices",
             )
     groups = (
         given.update_window_dims,

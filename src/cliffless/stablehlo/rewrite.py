@@ -101,11 +101,8 @@ def _attempt(
             with jax.enable_x64(True):
                 jaxpr = importer.function(name)
         except Declined as reason:
-            attempt.findings.append(
-                Finding(
-                    "import", False, source(functions[name]), f"@{name} stays as it is: {reason}"
-                )
-            )
+            subject = f"@{name} stays as it is: "
+            attempt.findings.append(reason.finding("import", source(functions[name]), subject))
             continue
         with jax.enable_x64(importer.types.has_64_bits):
             result = observed.rewrite(jaxpr, _lowering(module, functions[name], platform))
@@ -113,9 +110,9 @@ def _attempt(
             attempt.rewritten[name] = result
         if functions[name] is entry and "select" not in pipeline.disabled:
             attempt.findings += advice.whole_sorts(result)
-    for op, kind, detail in importer.obstacles:
+    for op, kind, obstacle in importer.obstacles:
         if kind not in pipeline.disabled and advice.is_worth_telling(op, kind, platform):
-            attempt.findings.append(Finding(kind, False, source(op), detail))
+            attempt.findings.append(obstacle.finding(kind, source(op)))
     return attempt
 
 

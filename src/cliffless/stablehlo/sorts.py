@@ -31,7 +31,7 @@ class _Key:
 def sort(comparator: Jaxpr, attributes: Mapping[str, Any]) -> Function:
     """Raises `Declined` if the order is not understood."""
     if any(eqn.primitive is opaque_p or eqn.effects for eqn in comparator.eqns):
-        raise Declined(_NOT_UNDERSTOOD)
+        raise Declined("order", _NOT_UNDERSTOOD)
     keys = _Reader(comparator).keys(comparator.outvars[0])
     axis = attributes["dimension"].value if "dimension" in attributes else -1
 
@@ -83,12 +83,12 @@ class _Reader:
                     first = self._key(less)
                     if self._structure.jaxpr(sides[0]) == self._structure.jaxpr(first.function):
                         return [first, *self.keys(rest)]
-        raise Declined(_NOT_UNDERSTOOD)
+        raise Declined("order", _NOT_UNDERSTOOD)
 
     def _key(self, result: Atom) -> _Key:
         less = self._made_by(result, "lt", "gt", "lt_to")
         if less is None or (sides := self._sides(less)) is None:
-            raise Declined(_NOT_UNDERSTOOD)
+            raise Declined("order", _NOT_UNDERSTOOD)
         function, is_swapped = sides
         return _Key(function, is_swapped != (less.primitive.name == "gt"))
 
@@ -96,7 +96,7 @@ class _Reader:
         """The key that both sides are, and whether the right element comes first."""
         is_float = jnp.issubdtype(aval_of(comparison.invars[0]).dtype, jnp.floating)
         if is_float and not comparison.primitive.name.endswith("_to"):
-            raise Declined("the comparator gives a NaN no place; compare with TOTALORDER")
+            raise Declined("order", "the comparator gives a NaN no place; compare with TOTALORDER")
         for is_swapped in (False, True):
             left, right = comparison.invars[:: -1 if is_swapped else 1]
             pair = self._function(left, self._left), self._function(right, self._right)

@@ -35,9 +35,9 @@ class Types:
     def _converted(self, given: Any) -> Any:
         text = str(given)
         if "quant." in text:
-            raise Declined(f"it has the quantised type {text[:80]}")
+            raise Declined("dtype", f"it has the quantised type {text[:80]}")
         if "?" in text or "*" in text:
-            raise Declined(f"it has the dynamic shape {text[:80]}")
+            raise Declined("symbolic_shape", f"it has the dynamic shape {text[:80]}")
         if text == "!stablehlo.token":
             return TOKEN
         is_plain = isinstance(given, ir.RankedTensorType) and given.encoding is None

@@ -84,12 +84,10 @@ def test_random_shared_scatters(data, op, mode):
     assert disable or outcome.applied("batched_slice")
 
 
-@pytest.mark.parametrize(
-    ("slots", "reason"), [(400, "some may repeat"), (4000, "too little of a row")]
-)
-def test_declines_without_a_kernel(slots, reason):
+@pytest.mark.parametrize(("slots", "cause"), [(400, "order"), (4000, "slower")])
+def test_declines_without_a_kernel(slots, cause):
     args = normal(ROWS, slots), normal(ROWS, 300), REPEATING
-    assert reason in check(updating("add"), *args, disable="kernel").reasons("batched_slice")
+    assert cause in check(updating("add"), *args, disable="kernel").causes("batched_slice")
 
 
 def test_the_gpu_gathers_and_leaves_windows_alone():
@@ -118,4 +116,4 @@ def test_a_sharded_batch_gathers_on_each_device():
         outcome = cured(unpack, jax.device_put(PACKED, P("data")), by="gathers")
         assert "all-" not in outcome.compiled.as_text()
         outcome = check(unpack, jax.device_put(PACKED, P(None, "data")))
-    assert "may be sharded" in outcome.reasons("batched_slice")
+    assert "sharding" in outcome.causes("batched_slice")

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, check, indrnn_args, indrnn_scan, normal
+from helpers import assert_same, check, explained, indrnn_args, indrnn_scan, normal
 from jax import lax
 
 import cliffless
@@ -15,49 +15,43 @@ from cliffless.passes.kernel import availability
 X, W = indrnn_args()
 
 
-def reason(step, initial, xs, **options):
-    outcome = check(lambda initial, xs: lax.scan(step, initial, xs), initial, xs, **options)
-    assert not outcome.applied("kernel")
-    return outcome.reasons("kernel")
+def declined(fn, *args, **options):
+    """The finding of the one loop."""
+    (finding,) = (f for f in explained(fn, *args, **options).findings if f.kind == "kernel")
+    return finding
 
 
-def explained(fn, args, **options):
-    (finding,) = (
-        f
-        for f in cliffless.explain(cliffless.jit(fn, **options))(*args).findings
-        if f.kind == "kernel"
-    )
-    assert not finding.applied
-    return finding.detail
+def scanning(step):
+    return lambda xs: lax.scan(step, xs[0], xs)
 
 
 @pytest.mark.parametrize(
-    ("function", "named"),
+    ("function", "cause", "named"),
     [
-        (lambda x: jnp.fft.fft(x).real, "`fft`"),
-        (lambda x: lax.digamma(abs(x) + 1), "`digamma`"),
-        (lambda x: jnp.sort(x.ravel()).reshape(x.shape), "`sort`"),
-        (lambda x: jnp.sqrt(x + 1j).real, "`sqrt` of complex"),
-        (lambda x: x.astype(np.float16).astype(x.dtype), "float16"),
-        (lambda x: x + jnp.linalg.det(jnp.eye(13) + x[0, 0] / 99), "larger than 12×12"),
-        (lambda x: x.at[x[0, 0].astype(int)].apply(jnp.sin), "a function of its own"),
+        (lambda x: jnp.fft.fft(x).real, "primitive", "`fft`"),
+        (lambda x: lax.digamma(abs(x) + 1), "primitive", "`digamma`"),
+        (lambda x: jnp.sort(x.ravel()).reshape(x.shape), "primitive", "`sort`"),
+        (lambda x: jnp.sqrt(x + 1j).real, "dtype", "`sqrt`"),
+        (lambda x: x.astype(np.float16).astype(x.dtype), "dtype", "float16"),
+        (lambda x: x + jnp.linalg.det(jnp.eye(13) + x[0, 0] / 99), "array_size", "`lu`"),
+        (lambda x: x.at[x[0, 0].astype(int)].apply(jnp.sin), "parameter", "scatter"),
+        (lambda x: lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST), "parameter", "`accuracy`"),
         (
             lambda x: x + jax.random.uniform(jax.random.key(x[0, 0].astype(int), impl="rbg")),
+            "parameter",
             "threefry",
         ),
-        (lambda x: x + jnp.cumsum(jnp.tile(x[0], 40) / 99)[-1], "more accurate"),
+        (lambda x: x + jnp.cumsum(jnp.tile(x[0], 40) / 99)[-1], "accuracy", "sum"),
     ],
 )
-def test_an_unsupported_operation_is_named(function, named):
-    assert named in reason(lambda h, x: (h / 2 + function(x), None), X[0], X)
+def test_an_unsupported_operation_is_named(function, cause, named):
+    finding = declined(scanning(lambda h, x: (h / 2 + function(x), None)), X)
+    assert finding.cause == cause
+    assert named in finding.detail
 
 
-def test_empty_arrays_and_unknown_parameters():
-    assert "empty" in reason(lambda h, x: (h + x, None), X[0, :0], X[:, :0])
-    precise = lax.AccuracyMode.HIGHEST
-    assert "`accuracy`" in explained(
-        lambda x: lax.map(lambda r: lax.exp(r, accuracy=precise), x), [X]
-    )
+def test_empty_arrays():
+    assert declined(scanning(lambda h, x: (h + x, None)), X[:, :0]).cause == "empty"
 
 
 def test_effects():
@@ -65,27 +59,34 @@ def test_effects():
         jax.debug.callback(lambda _: None, h)
         return h + x, None
 
-    assert "side effects" in reason(step, X[0], X)
+    assert check(scanning(step), X).causes("kernel") == {"effect"}
 
 
 def test_a_disabled_pass():
-    assert "`small_ops`" in explained(*bodies.newton(2), disable="small_ops")
+    fn, args = bodies.newton(2)
+    assert declined(fn, *args, disable="small_ops").cause == "disabled"
     inner = cliffless.jit(lambda h: h[::-1], disable="kernel")
-    assert "disabled" in reason(lambda h, x: (inner(h) + x, None), X[0], X)
+    assert declined(scanning(lambda h, x: (inner(h) + x, None)), X).cause == "disabled"
 
 
 def test_short_loops():
-    assert "fewer than" in reason(lambda h, x: (h + x, None), X[0], X[:3])
-    assert "the loop around it" in reason(
-        lambda h, _: (lax.digamma(indrnn_scan(X + h, W).sum(0) ** 2 + 9), None), X[0], X
-    )
+    assert declined(scanning(lambda h, x: (h + x, None)), X[:3]).cause == "too_small"
+    nested = scanning(lambda h, _: (lax.digamma(indrnn_scan(X + h, W).sum(0) ** 2 + 9), None))
+    assert check(nested, X).causes("kernel") == {"primitive", "too_small"}
 
 
-def test_large_steps():
-    assert "product is large" in explained(*bodies.layers(128, 256))
-    assert "product is large" in explained(*bodies.power_iteration(500))
-    assert "over its threads" in explained(*bodies.diffusion(256, 256))
-    assert "fuses as well" in explained(*bodies.diffusion(10_000))
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("layers[128,256]", "large_product"),
+        ("power_iteration[500]", "large_product"),
+        ("diffusion[256,256]", "large_step"),
+        ("diffusion[10000]", "large_step"),
+    ],
+)
+def test_large_steps(case, cause):
+    fn, args = bodies.CASES[case]()
+    assert declined(fn, *args).cause == cause
 
 
 def test_a_kernel_that_would_need_more_memory():
@@ -97,15 +98,17 @@ def test_a_kernel_that_would_need_more_memory():
 
         return lax.scan(step, x, length=9)[0]
 
-    assert "more memory" in explained(fn, [normal(500)])
+    assert declined(fn, normal(500)).cause == "memory"
 
 
 def test_one_lane_of_float64_maths(x64):
-    assert "few lanes" in check(indrnn_scan, np.ones(99), 0.5).reasons("kernel")
+    assert declined(indrnn_scan, np.ones(9999), 0.5).cause == "slow_function"
 
 
 def test_functions_that_xla_vectorises_and_a_kernel_does_not():
-    assert "`cosh` of many" in reason(lambda h, x: (h / 2 + jnp.cosh(x), None), X[0], X)
+    finding = declined(scanning(lambda h, x: (h / 2 + jnp.cosh(x), None)), normal(99, 64))
+    assert finding.cause == "slow_function"
+    assert "`cosh`" in finding.detail
     assert check(lambda x: lax.map(jnp.cosh, x), X[:, 0, 0]).applied("kernel")
     assert check(lambda x: lax.map(lambda row: row**2.0, x), X).applied("kernel")
 
@@ -116,15 +119,15 @@ def test_a_huge_body():
             h = h * x + h
         return h, None
 
-    assert "too large" in explained(lambda x: lax.scan(step, x[0], x), [X], disable="reroll")
+    assert declined(scanning(step), X, disable="reroll").cause == "code_size"
 
 
 def test_an_unsupported_cpu(monkeypatch):
     def unsupported():
-        raise Declined("kernels need a CPU with AVX2 and FMA")
+        raise Declined("platform", "kernels need a CPU with AVX2 and FMA")
 
     monkeypatch.setattr(availability, "host", unsupported)
-    assert "AVX2" in check(indrnn_scan, X, W).reasons("kernel")
+    assert "platform" in check(indrnn_scan, X, W).causes("kernel")
 
 
 def test_export():
@@ -147,7 +150,7 @@ def test_a_short_while_inside_a_loop_that_stays_with_xla():
 
     outcome = check(lambda x: lax.scan(step, x[0], x)[0], X[:, 0])
     assert not outcome.applied("kernel")
-    assert "would slow the loop around it" in outcome.reasons("kernel")
+    assert "too_small" in outcome.causes("kernel")
 
 
 @pytest.mark.parametrize(
@@ -160,7 +163,8 @@ def test_a_selection_in_the_body_is_named_as_it_was_written(name, select):
 
     outcome = check(shrink, normal(50_000))
     assert outcome.applied("select")
-    assert f"do not support `{name}`" in outcome.reasons("kernel")
+    assert outcome.causes("kernel") == {"primitive"}
+    assert f"`{name}`" in outcome.reasons("kernel")
 
 
 def test_an_inner_while_that_its_counter_ends_at_once():
@@ -173,4 +177,4 @@ def test_an_inner_while_that_its_counter_ends_at_once():
 
     outcome = check(lambda x, xs: lax.scan(step, x, xs)[0], normal(64), normal(9, 64, 64))
     assert not outcome.applied("kernel")
-    assert "the loop is short" in outcome.reasons("kernel")
+    assert "too_small" in outcome.causes("kernel")

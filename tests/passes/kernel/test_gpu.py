@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import CPU, RUNS, as_gpu, check, fires, needs_gpu_backend, on_the_host
-from helpers import indrnn, indrnn_args, indrnn_scan, normal
+from helpers import explained, indrnn, indrnn_args, indrnn_scan, normal
 from jax import lax
 
 import cliffless
@@ -22,10 +22,9 @@ from cliffless.passes.kernel import gpu
 pytestmark = [pytest.mark.on_device, needs_gpu_backend]
 
 
-def details(fn, *args, kind="kernel", **options):
+def causes(fn, *args, **options):
     with as_gpu():
-        report = cliffless.explain(cliffless.jit(fn, **options))(*args)
-    return " | ".join(finding.detail for finding in report.findings if finding.kind == kind)
+        return explained(fn, *args, **options).causes("kernel")
 
 
 def spilling(monkeypatch, does_it):
@@ -36,7 +35,7 @@ def spilling(monkeypatch, does_it):
     def launch(layout, target):
         tried.append(layout)
         if does_it(layout):
-            raise launching.Spills("a step does not fit in the registers")
+            raise launching.Spills("device_limit", "a step does not fit in the registers")
         return real(layout, target)
 
     monkeypatch.setattr(module, "launch", launch)
@@ -125,15 +124,15 @@ def test_what_shared_memory_cannot_hold_goes_to_a_workspace(launched):
     assert launched[0].spilled_bytes
 
 
-def test_large_steps_are_left_to_xla_and_tiled_if_launches_dominate():
+def test_large_steps_are_left_to_xla_and_unrolled_if_launches_dominate():
     fn, args = bodies.gru(1024)
-    assert "product is large" in details(fn, *args)
+    assert "large_product" in causes(fn, *args)
     fn, args = bodies.diffusion(200, 200)
-    assert "over the whole GPU" in details(fn, *args)
+    assert "large_step" in causes(fn, *args)
     with as_gpu():
         assert "unroll=" in check(fn, *args).applied("reroll")[0].detail
-    assert not details(fn, *args, kind="reroll", disable="reroll")
-    assert not details(fn, jax.ShapeDtypeStruct((4000, 4000), np.float32), kind="reroll")
+        assert not explained(fn, *args, disable="reroll").applied("reroll")
+        assert not explained(fn, jax.ShapeDtypeStruct((4000, 4000), np.float32)).applied("reroll")
 
 
 def test_declines_past_the_devices_limits(monkeypatch):
@@ -144,17 +143,17 @@ def test_declines_past_the_devices_limits(monkeypatch):
             length=9,
         )[0]
 
-    assert "registers" in details(chain, *normal(200))
+    assert "device_limit" in causes(chain, *normal(200))
     tables = [normal(9, 2, seed=i) for i in range(520)]
-    assert "arguments" in details(lambda *xs: lax.map(sum, xs), *tables, disable="reroll")
+    assert "device_limit" in causes(lambda *xs: lax.map(sum, xs), *tables, disable="reroll")
     monkeypatch.setattr(gpu, "MOST_BLOCKS", 0)
-    assert "grid" in details(indrnn_scan, *indrnn_args())
+    assert "device_limit" in causes(indrnn_scan, *indrnn_args())
 
 
 def lowered_for_cuda(fn, *args):
     jitted, reports = observed(fn)
     text = jitted.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-    return text, str(reports[0])
+    return text, reports[0].findings[0]
 
 
 def test_ptx_is_launched_through_xlas_own_call():
@@ -169,10 +168,10 @@ def test_declines_without_libdevice_or_with_many_spills(monkeypatch):
     for cache in (ptx._library, ptx._compile):
         cache.cache_clear()
     monkeypatch.setattr(toolkit, "libdevice", lambda: None)
-    assert "libdevice" in lowered_for_cuda(lambda x: lax.map(jnp.sin, x), normal(9, 9))[1]
-    assert "applied" in lowered_for_cuda(indrnn_scan, *indrnn_args())[1]
+    assert lowered_for_cuda(lambda x: lax.map(jnp.sin, x), normal(9, 9))[1].cause == "toolchain"
+    assert lowered_for_cuda(indrnn_scan, *indrnn_args())[1].applied
     monkeypatch.setattr(toolkit, "assemble", lambda *_: toolkit.Usage(255, 4000, 4000))
-    assert "registers" in lowered_for_cuda(rotating, normal(9), normal(9, 9))[1]
+    assert lowered_for_cuda(rotating, normal(9), normal(9, 9))[1].cause == "device_limit"
 
 
 class Device:
@@ -210,14 +209,14 @@ def test_the_next_layout_is_tried_when_the_best_spills(monkeypatch):
 def test_a_slower_layout_is_not_tried_if_xla_would_beat_it(monkeypatch):
     tried = spilling(monkeypatch, lambda _: True)
     monkeypatch.setattr(gpu, "seconds_of", lambda layout: 0 if layout.team == 1 else 1)
-    assert "registers" in details(rotating, normal(9), normal(9, 9))
+    assert "device_limit" in causes(rotating, normal(9), normal(9, 9))
     assert [layout.team for layout in tried] == [1]
 
 
 def test_the_search_for_a_layout_that_fits_has_a_budget(monkeypatch):
     tried = spilling(monkeypatch, lambda _: True)
     monkeypatch.setattr(gpu, "seconds_of", lambda _: 0)
-    assert "registers" in details(jax.vmap(rotating), normal(2, 600), normal(2, 9, 600))
+    assert "device_limit" in causes(jax.vmap(rotating), normal(2, 600), normal(2, 9, 600))
     assert len(tried) == gpu._MOST_TRIES
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import as_gpu, check, needs_gpu_backend
-from helpers import assert_same, normal
+from helpers import assert_same, explained, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -28,6 +28,11 @@ APART = "for the sums over its lanes"
 def details(fn, *args):
     with as_gpu():
         return str(cliffless.explain(fn)(*args))
+
+
+def causes(fn, *args):
+    with as_gpu():
+        return explained(fn, *args).causes("kernel")
 
 
 def lstm_loss(weights, xs):
@@ -57,7 +62,7 @@ def as_if_large(monkeypatch):
 
     def only_without_sums(loop, *rest):
         if (step := Step(Scan(loop))).summed and step.main:
-            raise Declined("too slow")
+            raise Declined("large_step", "too slow")
         return real(loop, *rest)
 
     monkeypatch.setattr(gpu, "shortlist", only_without_sums)
@@ -84,7 +89,7 @@ def test_gradients_equal_stocks(make, as_if_large, overwrites_at_any_size):
     fn, args = make()
     with as_gpu():
         outcome = check(fn, *args)
-    assert not outcome.reasons("kernel")
+    assert not outcome.causes("kernel")
     assert APART in outcome.applied("kernel")[-1].detail
     assert "stablehlo.while" not in outcome.lowered.as_text()
     assert "output_operand_alias" in outcome.lowered.as_text()
@@ -116,7 +121,7 @@ def gram(weight, xs, *, then=lambda h, total: (h, None)):
 
 def test_declines_if_the_saved_steps_need_more_memory(as_if_large):
     assert APART in details(gram, normal(64, 64), normal(8, 128, 64))
-    assert "more memory" in details(gram, normal(64, 64), normal(500, 128, 64))
+    assert "memory" in causes(gram, normal(64, 64), normal(500, 128, 64))
 
 
 def test_stacked_results_serve_as_the_saved_steps(as_if_large):
@@ -130,8 +135,8 @@ def test_stacked_results_serve_as_the_saved_steps(as_if_large):
     "then", [lambda h, total: (h + total[0], None), lambda h, total: (h, total[0])]
 )
 def test_declines_if_the_step_reads_the_sum(then):
-    found = details(lambda *args: gram(*args, then=then), normal(64, 64), normal(16, 128, 64))
-    assert "kernel declined: the steps are large" in found
+    found = causes(lambda *args: gram(*args, then=then), normal(64, 64), normal(16, 128, 64))
+    assert found == {"large_step"}
 
 
 def taken_apart(fn, *args):

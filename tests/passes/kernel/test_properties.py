@@ -1,7 +1,5 @@
 """Random loop bodies over integers, where every result is exact."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +14,7 @@ import cliffless
 from cliffless.api.explain import observed
 
 pytestmark = pytest.mark.on_device
+_TOO_COSTLY = "code_size", "memory", "large_step"
 
 
 def fitted(x, like):
@@ -127,7 +126,7 @@ def test_random_bodies(backend, shapes, operations, results, length, reverse, la
     with forced(backend):
         lowered = jitted.lower(*args)
     first_finding = reports[0].findings[0]
-    assert first_finding.applied or re.search("large|memory|fuses", first_finding.detail)
+    assert first_finding.applied or first_finding.cause in _TOO_COSTLY
     if not RUNS:
         return
     result = lowered.compile()(*args)

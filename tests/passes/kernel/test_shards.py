@@ -144,28 +144,28 @@ def test_after_an_embedding():
 
 
 @pytest.mark.parametrize(
-    ("fn", "x_spec", "w_spec", "reason"),
+    ("fn", "x_spec", "w_spec", "cause"),
     [
-        (loop_over(lambda h, row, w: row + h.mean(0)), BATCH, P(), "combine values along"),
-        (loop_over(lambda h, row, w: row + h[::-1] / 2), BATCH, P(), "combine values along"),
-        (loop_over(STEPS["product"]), P(None, None, "data"), P(), "combine values along"),
-        (indrnn_scan, P("data"), P(), "combine values along"),
-        (indrnn_scan, BATCH, P("data"), "not alike"),
-        (indrnn_scan, P(), P(), "not known"),
-        (lambda x, w: indrnn_scan(jnp.sort(x), w), BATCH, P(), "not known"),
-        (loop_over(lambda h, row, w: jnp.fft.fft(h + row).real / 16), BATCH, P(), "`fft`"),
+        (loop_over(lambda h, row, w: row + h.mean(0)), BATCH, P(), "sharding"),
+        (loop_over(lambda h, row, w: row + h[::-1] / 2), BATCH, P(), "sharding"),
+        (loop_over(STEPS["product"]), P(None, None, "data"), P(), "sharding"),
+        (indrnn_scan, P("data"), P(), "sharding"),
+        (indrnn_scan, BATCH, P("data"), "sharding"),
+        (indrnn_scan, P(), P(), "sharding"),
+        (lambda x, w: indrnn_scan(jnp.sort(x), w), BATCH, P(), "sharding"),
+        (loop_over(lambda h, row, w: jnp.fft.fft(h + row).real / 16), BATCH, P(), "primitive"),
     ],
 )
-def test_declines(fn, x_spec, w_spec, reason):
+def test_declines(fn, x_spec, w_spec, cause):
     outcome = checked(mesh_of(KINDS[0]), fn, (X, x_spec), (W, w_spec))
     assert not outcome.applied("kernel")
-    assert reason in outcome.reasons("kernel")
+    assert cause in outcome.causes("kernel")
     assert "cliffless_" not in outcome.lowered.as_text()
 
 
 def test_a_mix_of_kinds_of_axes_is_declined():
     mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=tuple(KINDS))
-    assert "mix of kinds" in checked(mesh, indrnn_scan, (X, BATCH), (W, P())).reasons("kernel")
+    assert "sharding" in checked(mesh, indrnn_scan, (X, BATCH), (W, P())).causes("kernel")
 
 
 @given(

@@ -36,7 +36,7 @@ def test_steps_that_switch_configuration():
             h = h + 1
         return h
 
-    assert "switches" in check(fn, W).reasons("reroll")
+    assert "configuration" in check(fn, W).causes("reroll")
 
 
 def test_values_that_are_not_arrays():
@@ -46,7 +46,7 @@ def test_values_that_are_not_arrays():
             h, token = jnp.tanh(h), jax.lax.after_all(token)
         return h, token
 
-    assert "cannot carry" in cliffless.explain(fn)(W).findings[0].detail
+    assert cliffless.explain(fn)(W).findings[0].cause == "dtype"
 
 
 def test_large_separate_weights_are_not_stacked():
@@ -58,7 +58,7 @@ def test_large_separate_weights_are_not_stacked():
     weights = [normal(256, 256, seed=i) / 16 for i in range(48)]
     outcome = check(layers, weights, normal(4, 256))
     assert not outcome.applied("reroll")
-    assert "separate inputs" in outcome.reasons("reroll")
+    assert "separate_inputs" in outcome.causes("reroll")
 
 
 def test_separate_results_are_not_copied_out_one_by_one():
@@ -66,7 +66,7 @@ def test_separate_results_are_not_copied_out_one_by_one():
         h = x[0]
         return [h := jnp.tanh(h @ jnp.outer(w, w) + row) for row in x]
 
-    assert "`jnp.stack`" in check(fn, X, W).reasons("reroll")
+    assert "separate_results" in check(fn, X, W).causes("reroll")
 
 
 def test_an_optimiser_step_is_no_cliff():
@@ -83,7 +83,7 @@ def test_a_long_fused_chain_is_not_made_slower():
             h = h * 0.5 + i
         return h
 
-    assert "slower" in check(fn, normal(1_000_000), disable=["kernel"]).reasons("reroll")
+    assert "slower" in check(fn, normal(1_000_000), disable=["kernel"]).causes("reroll")
     assert check(fn, normal(1_000_000)).applied("kernel")
 
 
@@ -91,23 +91,23 @@ def test_large_steps_are_not_confined_to_one_core():
     def fn(x):
         return sum(jnp.arctan2(x, t + 1.0) for t in range(30))
 
-    assert "one core" in check(fn, normal(20_000)).reasons("reroll")
+    assert "large_step" in check(fn, normal(20_000)).causes("reroll")
 
 
 def test_stacking_inputs_must_not_outweigh_the_loop():
     def fn(rows):
         return sum((row * i).max() for i, row in enumerate(rows))
 
-    assert "slower to run" in check(fn, list(normal(20, 10_000))).reasons("reroll")
+    assert "separate_inputs" in check(fn, list(normal(20, 10_000))).causes("reroll")
     norm = check(lambda rows: sum((row * row).sum() for row in rows), list(normal(50, 8)))
-    assert "no sooner" in norm.reasons("reroll")
+    assert "separate_inputs" in norm.causes("reroll")
 
 
 def test_values_handed_to_a_loop_that_does_not_keep_them():
     def fn(h):
         return sum([h := jnp.tanh(h + t) for t in range(40)])
 
-    assert "MB more memory" in check(fn, normal(20_000)).reasons("reroll")
+    assert "memory" in check(fn, normal(20_000)).causes("reroll")
 
 
 def test_symbolic_shapes():

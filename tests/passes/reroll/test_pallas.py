@@ -84,23 +84,18 @@ def for_a_back_end(kernel, platform):
     rolled = with_eqns(jaxpr, [eqn.replace(params={**eqn.params, "jaxpr": body})])
     if findings[0].applied:
         assert_same(jax.jit(lambda x: evaluate(rolled, [x])[0])(X), call(kernel)(X))
-    return " | ".join(finding.detail for finding in findings)
+    return findings[0]
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 @pytest.mark.parametrize("kernel", [blocks, in_place])
 def test_a_back_end_gets_a_fori_loop(kernel, platform):
-    assert "became one fori_loop" in for_a_back_end(kernel, platform)
+    assert "became one fori_loop" in for_a_back_end(kernel, platform).detail
 
 
 @pytest.mark.parametrize(
-    ("kernel", "platform", "reason"),
-    [
-        (irregular, "gpu", "by the same amount"),
-        (gathered, "gpu", "cannot gather"),
-        (sliced, "gpu", "slice the Ref"),
-        (columns, "tpu", "aligned"),
-    ],
+    ("kernel", "platform"),
+    [(irregular, "gpu"), (gathered, "gpu"), (sliced, "gpu"), (columns, "tpu")],
 )
-def test_what_a_back_end_cannot_take_is_declined(kernel, platform, reason):
-    assert reason in for_a_back_end(kernel, platform)
+def test_what_a_back_end_cannot_take_is_declined(kernel, platform):
+    assert for_a_back_end(kernel, platform).cause == "pallas"

@@ -124,7 +124,7 @@ def test_steps_on_different_refs_stay_unrolled():
             h = jnp.tanh(jnp.sin(ref[...]) + w * h)
         return h
 
-    assert "different Refs" in check(fn, X, W, eager=True).reasons("reroll")
+    assert "effect" in check(fn, X, W, eager=True).causes("reroll")
 
 
 def test_a_triangular_nest_does_not_grow():
@@ -164,7 +164,7 @@ def test_a_shape_that_changes_gets_a_finding():
     (finding,) = cliffless.explain(fn)(X).findings
     assert not finding.applied
     assert finding.source == f"{__file__}:{fn.__code__.co_firstlineno + 1}"
-    assert "a shape changes with the step" in finding.detail
+    assert finding.cause == "changing_shape"
 
 
 @pytest.mark.parametrize(("unroll", "expected"), [(8, 8), (64, 64), (500, 1)])

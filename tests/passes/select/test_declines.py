@@ -19,29 +19,29 @@ def depends_on_itself(x):
 
 
 @pytest.mark.parametrize(
-    ("fn", "reason"),
+    ("fn", "cause"),
     [
-        (jnp.sort, "all 2,000 positions"),
-        (lambda x: (lambda s: (s[:, :3], s))(jnp.argsort(x)), "all 2,000 positions"),
-        (lambda x: jnp.argsort(x)[0], "all 2,000 positions"),
-        (lambda x: jnp.cumsum(jnp.argsort(x), 1)[:, -3:], "all 2,000 positions"),
-        (lambda x: (lambda k, v: (k[:, :3], v))(*lax.sort_key_val(x, -x)), "all 2,000 positions"),
-        (lambda x: lax.top_k(x, 2000), "all 2,000 positions"),
-        (lambda x: jnp.argsort(x)[:, 100:], "more than half"),
-        (lambda x: jnp.argsort(x)[:, jnp.argsort(x[0])], "positions"),
-        (lambda x: jnp.argsort(x[0, :100])[:3], "too small"),
-        (lambda x: jnp.argsort(x.reshape(-1, 1))[:, :1], "too small"),
-        (lambda x: jnp.argsort(x[:0])[:, :3], "too small"),
-        (lambda x: lax.top_k(x, 0), "no entry"),
-        (lambda x: jnp.argsort(x.astype(jnp.float8_e4m3fnuz))[:, :3], "float8_e4m3fnuz"),
-        (lambda x: lax.top_k(x.astype(jnp.float8_e5m2), 3)[1], "float8_e5m2"),
-        (depends_on_itself, "depend on its own result"),
+        (jnp.sort, "mostly_used"),
+        (lambda x: (lambda s: (s[:, :3], s))(jnp.argsort(x)), "mostly_used"),
+        (lambda x: jnp.argsort(x)[0], "mostly_used"),
+        (lambda x: jnp.cumsum(jnp.argsort(x), 1)[:, -3:], "mostly_used"),
+        (lambda x: (lambda k, v: (k[:, :3], v))(*lax.sort_key_val(x, -x)), "mostly_used"),
+        (lambda x: lax.top_k(x, 2000), "mostly_used"),
+        (lambda x: jnp.argsort(x)[:, 100:], "mostly_used"),
+        (lambda x: jnp.argsort(x)[:, jnp.argsort(x[0])], "mostly_used"),
+        (lambda x: jnp.argsort(x[0, :100])[:3], "too_small"),
+        (lambda x: jnp.argsort(x.reshape(-1, 1))[:, :1], "too_small"),
+        (lambda x: jnp.argsort(x[:0])[:, :3], "too_small"),
+        (lambda x: lax.top_k(x, 0), "empty"),
+        (lambda x: jnp.argsort(x.astype(jnp.float8_e4m3fnuz))[:, :3], "dtype"),
+        (lambda x: lax.top_k(x.astype(jnp.float8_e5m2), 3)[1], "dtype"),
+        (depends_on_itself, "dependency"),
     ],
 )
-def test_declines(fn, reason):
+def test_declines(fn, cause):
     outcome = check(fn, X, exact=True)
     assert not outcome.applied("select")
-    assert reason in outcome.reasons("select")
+    assert cause in outcome.causes("select")
     jaxpr = jax.make_jaxpr(fn)(X)
     assert rewrite(jaxpr) is jaxpr
 
@@ -66,8 +66,7 @@ def test_a_gradient_that_multiplies_zeros_by_sorted_values_needs_them_all():
 def test_an_axis_of_two_to_the_31(x64):
     spec = jax.ShapeDtypeStruct((2**31,), np.int8)
     (finding,) = cliffless.explain(lambda x: jnp.argsort(x)[:5])(spec).findings
-    assert not finding.applied
-    assert "2³¹" in finding.detail
+    assert finding.cause == "array_size"
 
 
 def test_the_longest_axis_costs_no_time_or_memory_to_analyse():
@@ -84,7 +83,7 @@ def test_disable():
 
 def test_no_portable_form_for_the_middle_of_short_rows():
     outcome = check(lambda x: jnp.argsort(x.reshape(-1, 10))[:, 5], X, disable="kernel")
-    assert "no portable form" in outcome.reasons("select")
+    assert "slower" in outcome.causes("select")
 
 
 @pytest.mark.parametrize(

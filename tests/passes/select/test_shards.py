@@ -33,7 +33,7 @@ def largest_exchange(compiled):
 def run(fn, x, **options):
     outcome = check(fn, x, exact=True, **options)
     assert_same_bits(outcome.compiled(x), jax.jit(fn)(x))
-    assert not outcome.reasons("select")
+    assert not outcome.causes("select")
     return " | ".join(f.detail for f in outcome.applied("select")), largest_exchange(
         outcome.compiled
     )
@@ -141,9 +141,9 @@ def test_inside_shard_map(disable, check_vma):
 
 def test_an_axis_that_may_be_sharded_unevenly():
     outcome = check(lambda x: jnp.argsort(x[:, 1:])[:, :5], placed(X, P(None, "a")))
-    assert "sharded unevenly" in outcome.reasons("select")
+    assert "sharding" in outcome.causes("select")
 
 
 def test_too_many_ranks_of_a_sharded_axis():
     outcome = check(lambda x: jnp.argsort(x)[:, ::4], placed(X, P(None, "a")))
-    assert "the axis is sharded" in outcome.reasons("select")
+    assert "sharding" in outcome.causes("select")

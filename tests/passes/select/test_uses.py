@@ -187,7 +187,7 @@ GRADIENTS = {
 def test_gradients(name):
     outcome = check(jax.value_and_grad(GRADIENTS[name]), SMOOTH)
     assert outcome.applied("select")
-    assert not outcome.reasons("select")
+    assert not outcome.causes("select")
 
 
 def test_a_gradient_follows_the_order_of_ties():

@@ -40,11 +40,12 @@ def check_loading(host: Host) -> None:
     """Raises `Declined` if this process cannot map more code of its own."""
     if len(_loaded) >= MOST_KERNELS:
         raise Declined(
+            "kernel_limit",
             f"this process has loaded {MOST_KERNELS:,} kernels, and XLA cannot unload one; "
-            "pass changing values as arguments, so that fewer programs are compiled"
+            "pass changing values as arguments, so that fewer programs are compiled",
         )
     if (fault := _loading_fault(host)) is not None:
-        raise Declined(f"this system does not load generated code ({fault})")
+        raise Declined("platform", f"this system does not load generated code ({fault})")
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def launch(layout: Layout, gpu: Gpu) -> Launch:
     """XLA takes any text as PTX and fails only at the launch, so it is assembled here first."""
     ptx, usage = assembled(layout, gpu.capability)
     if usage is not None and usage.spilled_bytes > _MOST_SPILLED_BYTES:
-        raise Spills("a step does not fit in the registers")
+        raise Spills("device_limit", "a step does not fit in the registers")
     sizes = {f"{level}_{axis}": 1 for level in ("grid", "block") for axis in "xyz"}
     sizes |= {"grid_x": layout.blocks, "block_x": layout.threads, "shared_mem_bytes": 0}
     kernel = {"name": ptx.name, "kernel_type": "ptx", "kernel_data": ptx.text}

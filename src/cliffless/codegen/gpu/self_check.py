@@ -50,7 +50,7 @@ def check_device(gpu: Gpu) -> None:
     reason = f"GPU kernels are off, because {fault.cause}"
     if is_new:
         warnings.warn(f"cliffless: {reason}. Results are unaffected.", CliffWarning, stacklevel=2)
-    raise Declined(reason)
+    raise Declined("self_check", reason)
 
 
 def _fault_of(gpu: Gpu) -> _Fault | None:

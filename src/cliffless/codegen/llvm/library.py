@@ -14,7 +14,7 @@ except (ImportError, OSError, RuntimeError) as error:
 
 def check_llvm_loaded() -> None:
     if binding is None:
-        raise Declined(f"LLVM did not load ({_fault}); install llvmlite again")
+        raise Declined("toolchain", f"LLVM did not load ({_fault}); install llvmlite again")
 
 
 def optimise(module: Any, passes: Any, builder: Any) -> None:

@@ -33,10 +33,11 @@ def dtype_of(atom: Atom) -> np.dtype:
     dtype = aval_of(atom).dtype if is_array(atom) else atom.aval
     if not isinstance(dtype, np.dtype) or dtype not in ir.DTYPES:
         raise Declined(
-            f"kernels do not support the type {dtype}; compute the loop in float32 or int32"
+            "dtype",
+            f"kernels do not support the type {dtype}; compute the loop in float32 or int32",
         )
     if size_of(atom) == 0:
-        raise Declined("an array is empty")
+        raise Declined("empty", "an array is empty")
     return dtype
 
 
@@ -128,11 +129,11 @@ class Elements:
             position = self._append(ir.Position(Value(ir.INT64), index[eqn.params["dimension"]]))
             return self._scalars.convert(position, aval_of(output).dtype)
         if name not in elementwise.SUPPORTED:
-            raise Declined(unsupported(eqn))
+            raise Declined("primitive", unsupported(eqn))
         operands = []
         for operand in eqn.invars:
             if len(shape_of(operand)) not in (0, len(index)):
-                raise Declined(f"`{name}` changes the rank")
+                raise Declined("parameter", f"`{name}` changes the rank")
             operands.append((yield operand, views.broadcast_index(index, shape_of(operand))))
         return elementwise.apply(self._scalars, eqn, operands)
 

@@ -56,9 +56,9 @@ class Scalars:
         if isinstance(operands[-1], Pair):
             return self._on_pairs(op, *operands)
         if op in LIBRARY_FUNCTIONS and operands[0].dtype not in FLOATS:
-            raise Declined(f"kernels do not support `{op}` of integers")
+            raise Declined("dtype", f"kernels do not support `{op}` of integers")
         if op == "nextafter" and operands[0].dtype == BFLOAT16:
-            raise Declined("kernels do not support `nextafter` of bfloat16")
+            raise Declined("dtype", "kernels do not support `nextafter` of bfloat16")
         dtype = BOOL if op in _PREDICATES else operands[-1].dtype
         if op == "select" or operands[0].dtype != BFLOAT16:
             return self._compute(op, dtype, operands)
@@ -71,7 +71,7 @@ class Scalars:
         if op == "select":
             return Pair(*(self(op, first, *parts) for parts in zip(*rest, strict=True)))
         if op not in complexes.OPERATIONS:
-            raise Declined(f"kernels do not support `{op}` of complex numbers")
+            raise Declined("dtype", f"kernels do not support `{op}` of complex numbers")
         return complexes.OPERATIONS[op](self, first, *rest)
 
     def term(self, x: Any, y: Any) -> Any:
@@ -94,7 +94,7 @@ class Scalars:
 
     def bitcast(self, x: Item, dtype: np.dtype) -> Operand:
         if isinstance(x, Pair) or x.dtype.itemsize != dtype.itemsize:
-            raise Declined("a bitcast changes the element size")
+            raise Declined("dtype", "a bitcast changes the element size")
         return self._compute("bitcast", dtype, [x])
 
 
@@ -147,7 +147,7 @@ _max, _min = _extremum("max"), _extremum("min")
 
 def _pow(do: Scalars, x: Item, y: Item) -> Item:
     if isinstance(x, Pair):
-        raise Declined("kernels do not support `pow` of complex numbers")
+        raise Declined("dtype", "kernels do not support `pow` of complex numbers")
     if isinstance(y, Constant) and x.dtype in FLOATS and y.number in EXPANDED_POWERS:
         return _integer_pow(do, x, y=int(y.number))
     return do("pow", x, do.convert(y, x.dtype))
@@ -231,7 +231,7 @@ def apply(do: Scalars, eqn: Eqn, operands: Sequence[Item]) -> Item:
         return operands[0]
     params = {key: value for key, value in eqn.params.items() if value is not None}
     if unknown := params.keys() - _UNDERSTOOD_PARAMETERS:
-        raise Declined(f"`{name}` sets `{min(unknown)}`, which kernels do not support")
+        raise Declined("parameter", f"`{name}` sets `{min(unknown)}`, which kernels do not support")
     result = (
         _COMPOSITES[name](do, *operands, **params) if name in _COMPOSITES else do(name, *operands)
     )

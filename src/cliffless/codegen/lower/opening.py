@@ -73,7 +73,7 @@ def _screen(eqn: Eqn, check_product: Callable[[Eqn], None], seen: set[Jaxpr]) ->
     if name == "dot_general":
         check_product(eqn)
     elif not (bodies or name in _DIRECT or name in _REPLACED or restatements.applies_to(eqn)):
-        raise Declined(unsupported(eqn))
+        raise Declined("primitive", unsupported(eqn))
 
 
 class _Opener:
@@ -92,7 +92,9 @@ class _Opener:
             called := params["call"] if name == "custom_vmap_call" else called_jaxpr(eqn)
         ) is not None:
             if type(tag := params.get("name")) is Tag and "kernel" in tag.rewriter.disabled:
-                raise Declined("the body calls a function for which the pass is disabled")
+                raise Declined(
+                    "disabled", "the body calls a function for which the pass is disabled"
+                )
             return self._inline(called, operands)
         if name == "custom_linear_solve":
             return self._inline(*jaxprs.solver_of(eqn.replace(invars=list(operands))))
@@ -113,11 +115,12 @@ class _Opener:
         elif name in program.UPDATES:
             if name == "scatter" and params["update_jaxpr"] is not None:
                 raise Declined(
-                    "a scatter applies a function of its own; use `set`, `add` or the like"
+                    "parameter",
+                    "a scatter applies a function of its own; use `set`, `add` or the like",
                 )
             self._append(Update(new, operands[0], results, program.UPDATES[name]))
         elif name not in _DIRECT:
-            raise Declined(unsupported(eqn))
+            raise Declined("primitive", unsupported(eqn))
         elif any(isinstance(operand, Var) for operand in operands):
             key = name, *map(identity_of, operands), *params.items()
             if key in self._seen:
@@ -131,7 +134,7 @@ class _Opener:
     def _append(self, node: Node) -> None:
         self._count += 1
         if self._count > _MOST_NODES:
-            raise Declined(TOO_LARGE)
+            raise Declined("code_size", TOO_LARGE)
         for result in node.outvars if isinstance(node, Eqn) else ():
             scalars_in(result)  # declines a type that kernels lack
         self.nodes.append(node)
@@ -151,7 +154,9 @@ class _Opener:
 
     def _expand(self, eqn: Eqn, operands: Sequence[Atom]) -> list[Atom]:
         if "small_ops" in self._context.disabled:
-            raise Declined(f"`{eqn.primitive.name}` needs the pass `small_ops`, which is disabled")
+            raise Declined(
+                "disabled", f"`{eqn.primitive.name}` needs the pass `small_ops`, which is disabled"
+            )
         self.expanded += [] if self._depth else [eqn]
         self._depth += 1
         results = self._inline(expansion(eqn), operands)
@@ -169,7 +174,7 @@ class _Opener:
         name = "cuda" if self._context.platform == "gpu" else self._context.platform
         named = [i for i, names in enumerate(choices) if name in (names or ())]
         if not named and None not in choices:
-            raise Declined("no branch is for this platform")
+            raise Declined("platform", "no branch is for this platform")
         return named[0] if named else choices.index(None)
 
     def _cond(self, eqn: Eqn, operands: Sequence[Atom]) -> list[Atom]:
@@ -184,7 +189,7 @@ class _Opener:
 
     def _scan(self, scan: Scan) -> Loop:
         if not scan.length:
-            raise Declined("an inner loop has no steps")
+            raise Declined("empty", "an inner loop has no steps")
         invariants, initial, sequences = scan.split_inputs(scan.eqn.invars)
         _, carries, rows = scan.split_inputs([Var(var.aval) for var in scan.body.invars])
         body = self._body(scan.body, [*invariants, *carries, *rows])

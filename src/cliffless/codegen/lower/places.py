@@ -20,7 +20,7 @@ def scalars_in(atom: Atom) -> tuple[np.dtype, int]:
     """The type and number of the scalars in one element. Raises `Declined` for other types."""
     dtype = aval_of(atom).dtype if is_array(atom) else None
     if dtype is not None and not size_of(atom):
-        raise Declined("an array is empty")
+        raise Declined("empty", "an array is empty")
     if dtype is not None and is_threefry_key(dtype):
         return np.dtype(np.uint32), 2
     if isinstance(dtype, np.dtype) and dtype.kind == "c":

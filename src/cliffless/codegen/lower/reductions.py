@@ -80,7 +80,7 @@ def _reduce(
         is_long = memory.size(result) == 1 and length >= 4 * _PARTIAL_TOTALS_OF_ONE
         width = _PARTIAL_TOTALS_OF_ONE if is_long else _PARTIAL_TOTALS
     if is_rounded and max(*extents[:-1], length // width, 1) > LONGEST_CHAIN:
-        raise Declined(LONG_SUM)
+        raise Declined("accuracy", LONG_SUM)
     even = length - length % width
     if width > 1:
         shape, buffer = memory.lanes.own_shape(result), place.buffer
@@ -140,7 +140,7 @@ def reduction(memory: Memory, eqn: Eqn) -> None:
 
 def product(memory: Memory, eqn: Eqn) -> None:
     if not has_plain_precision(eqn):
-        raise Declined("a product names its algorithm")
+        raise Declined("parameter", "a product names its algorithm")
     (result,), summed = eqn.outvars, eqn.params["dimension_numbers"][0]
     factors = list(zip(eqn.invars, program.factor_axes(eqn), summed, strict=True))
     shape = memory.lanes.own_shape(result)
@@ -190,7 +190,7 @@ def running_total(memory: Memory, eqn: Eqn) -> None:
     op, length = program.RUNNING[eqn.primitive.name], shape_of(result)[axis]
     place, dtype = memory.allocate(result), _accumulator(result)
     if op in ("add", "mul") and dtype.kind in "fc" and length > _LONGEST_RUNNING_TOTAL:
-        raise Declined("a cumulative sum is so long that XLA's is more accurate")
+        raise Declined("accuracy", "a cumulative sum is so long that XLA's is more accurate")
     with memory.stage() as writer:
         index = writer.over(result, {axis: Affine()})
 

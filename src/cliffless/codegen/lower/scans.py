@@ -174,7 +174,9 @@ class _NestBuilder(Elements):
     def _carry(self, var: Var, index: Index) -> Value:
         own = {Affine.of(axis): axis.extent for axis in self._lanes} | {Affine(): 1}
         if any(own.get(i) != size for i, size in zip(index, shape_of(var), strict=True)):
-            raise Declined("the lanes are not independent: a step reads part of a carry")
+            raise Declined(
+                "primitive", "the lanes are not independent: a step reads part of a carry"
+            )
         current = Value(dtype_of(var))
         self._per_step.add(current)
         self._open_carries.append((current, self._body.carries[var], index))

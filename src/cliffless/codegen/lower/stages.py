@@ -159,7 +159,7 @@ class StageWriter(Elements):
         item, fill = (yield eqn.invars[0], moved), eqn.params["fill_value"]
         for test in tests:
             if fill is None or not is_number(eqn.outvars[0]):
-                raise Declined("a gather has no number to fill with")
+                raise Declined("parameter", "a gather has no number to fill with")
             dtype = aval_of(eqn.outvars[0]).dtype
             item = self.do(
                 "select", test, item, elementwise.constant(dtype, dtype.type(fill).item())

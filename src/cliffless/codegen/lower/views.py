@@ -37,7 +37,7 @@ def broadcast_index(index: Index, shape: Shape) -> Index:
 def operand_index(eqn: Eqn, output: Var, index: Index) -> Index:
     sources = axis_map(eqn, output)
     if sources is None:
-        raise Declined("a `reshape` merges or splits axes")
+        raise Declined("parameter", "a `reshape` merges or splits axes")
     return tuple(
         (Affine() if source.axis is None else index[source.axis] * source.step) + source.start
         for source in sources

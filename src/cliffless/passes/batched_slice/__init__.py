@@ -64,7 +64,7 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
         try:
             form = _choose(windows_of(eqn, values), site)
         except Declined as reason:
-            findings.append(Finding("batched_slice", False, source_of([eqn]), str(reason)))
+            findings.append(reason.finding("batched_slice", source_of([eqn])))
             continue
         if form is not None:
             detail, write = form
@@ -102,7 +102,7 @@ def _choose(windows: Windows, site: _Site) -> tuple[str, _Write] | None:
     if not tpu.becomes_a_loop(windows):
         return None
     if max(windows.shape) >= 2**31:
-        raise Declined("an axis has 2³¹ entries or more")
+        raise Declined("array_size", "an axis has 2³¹ entries or more")
     operand = windows.indexing.operand
     is_kept = isinstance(operand, Var) and operand in site.kept
     is_copied = not windows.is_read and (is_kept or site.values.single_value(operand) is not None)
@@ -121,13 +121,15 @@ def _choose_for_shared(shared: Shared, site: _Site) -> tuple[str, _Write]:
             shared.write_kernel, values=values
         )
     if splits and any(axis > 0 for atom in windows.eqn.invars for axis in splits[atom]):
-        raise Declined(f"{what} an axis other than the first may be sharded")
+        raise Declined("sharding", f"{what} an axis other than the first may be sharded")
     if shared.slots > _SPARSEST_GATHERED * windows.count:
-        raise Declined(f"{what} they touch too little of a row to rewrite all of it")
+        raise Declined("slower", f"{what} they touch too little of a row to rewrite all of it")
     if shared.op is not None and not shared.has_no_repeats(values):
-        raise Declined(f"{what} some may repeat; `unique_indices=True` would say that none does")
+        raise Declined(
+            "order", f"{what} some may repeat; `unique_indices=True` would say that none does"
+        )
     if not isinstance(windows.dtype, np.dtype):
-        raise Declined(f"{what} the type {windows.dtype} cannot be gathered alike")
+        raise Declined("dtype", f"{what} the type {windows.dtype} cannot be gathered alike")
     return f"{what} each entry gathers its update", partial(
         _write_portable, windows.eqn, shared.by_gathering
     )

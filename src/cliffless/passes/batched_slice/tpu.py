@@ -77,8 +77,9 @@ def choose(windows: Windows, split_axes: Collection[int], is_copied: bool) -> Ca
     may_overlap = windows.free and not windows.eqn.params["unique_indices"]
     if may_overlap and windows.eqn.primitive.name == "scatter":
         raise Declined(
+            "order",
             "the windows may overlap, and only XLA's loop keeps their order; "
-            "`unique_indices=True` would say that they do not"
+            "`unique_indices=True` would say that they do not",
         )
     loop = windows.count * _LOOP_STEP["read" if windows.is_read else "update"]
     entries = math.prod(windows.shape) * (2 if is_copied else 1) + math.prod(windows.data_layout)
@@ -88,8 +89,9 @@ def choose(windows: Windows, split_axes: Collection[int], is_copied: bool) -> Ca
     viable = [c for c in candidates if c.cycles < loop and c.scratch_bytes <= allowed_bytes]
     if not viable:
         raise Declined(
+            "slower",
             f"XLA's loop over {windows.count:,} windows touches only them, "
-            "and no other form is expected to be quicker without more memory"
+            "and no other form is expected to be quicker without more memory",
         )
     return min(viable, key=lambda c: c.cycles * (1 if c.is_dense else _CLOSE))
 

@@ -72,7 +72,7 @@ def _run_on_one_device(
             replacing, plans = _plan(loop, neighbourhood, context)
             calls |= {part: plan.call(like=loop) for part, plan in plans.items()}
         except Declined as reason:
-            findings.append(Finding("kernel", False, source, str(reason)))
+            findings.append(reason.finding("kernel", source))
             if (tile := tile_against_launches(loop, context)) > 1:
                 tiled[loop] = Scan(loop).with_unroll(tile)
                 detail = f"launches dominate, so the loop became {describe_scan(tile)}"
@@ -114,7 +114,7 @@ def _run_per_shard(jaxpr: Jaxpr, loops: list[Eqn], context: Context) -> tuple[Ja
             form = per_shard(loop, neighbourhood, splits, context)
             mapped, detail = _with_kernel(form.mapped, local)
         except Declined as reason:
-            findings.append(Finding("kernel", False, source, str(reason)))
+            findings.append(reason.finding("kernel", source))
             continue
         replaced[loop] = [mapped if eqn is form.mapped else eqn for eqn in form.eqns]
         placed |= form.placements
@@ -137,8 +137,8 @@ def _with_kernel(mapped: Eqn, context: Context) -> tuple[Eqn, str]:
         eqn.source_info = mapped.source_info
     with inside_shard_map(mapped):
         rewritten, (finding, *_) = run(body, context)
-    if not finding.applied:
-        raise Declined(finding.detail)
+    if finding.cause:
+        raise Declined(finding.cause, finding.detail)
     return with_jaxpr_swapped(mapped, body, rewritten), finding.detail
 
 

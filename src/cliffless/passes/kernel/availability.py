@@ -17,15 +17,19 @@ SECONDS_IN_A_LOOP = 5e-6  # a call keeps XLA from compiling the loop around it a
 def check_kernels_can_run(context: Context) -> None:
     """Raises `Declined` with the reason why not."""
     if "kernel" in context.disabled:
-        raise Declined("the pass is disabled")
+        raise Declined("disabled", "the pass is disabled")
     if context.portable:
-        raise Declined("the output has to be portable, and a kernel runs only in this process")
+        raise Declined(
+            "portable", "the output has to be portable, and a kernel runs only in this process"
+        )
     if context.platform == "cpu":
         check_loading(host())
     elif context.gpu is None:
-        raise Declined(f"there are no kernels for this {context.platform.upper()}")
+        raise Declined("platform", f"there are no kernels for this {context.platform.upper()}")
     elif context.gpu.capability < OLDEST_CAPABILITY:
-        raise Declined(f"kernels need compute capability {OLDEST_CAPABILITY / 10} or later")
+        raise Declined(
+            "platform", f"kernels need compute capability {OLDEST_CAPABILITY / 10} or later"
+        )
     else:
         check_llvm_loaded()
 
@@ -33,11 +37,15 @@ def check_kernels_can_run(context: Context) -> None:
 def check_may_be_a_kernel(loop: Eqn, context: Context) -> None:
     check_kernels_can_run(context)
     if context.partitioned:
-        raise Declined("the program is sharded, and XLA would gather a kernel's operands")
+        raise Declined(
+            "sharding", "the program is sharded, and XLA would gather a kernel's operands"
+        )
     if loop.effects:
-        raise Declined("the body has side effects; move callbacks, Refs or collectives out of it")
+        raise Declined(
+            "effect", "the body has side effects; move callbacks, Refs or collectives out of it"
+        )
     if loop.params.get("length", FEWEST_STEPS) < FEWEST_STEPS:
-        raise Declined(f"the loop has fewer than {FEWEST_STEPS} steps")
+        raise Declined("too_small", f"the loop has fewer than {FEWEST_STEPS} steps")
     if context.platform == "cpu":
         slow_maths.check_maths(loop)
 

@@ -70,7 +70,8 @@ def with_sums_apart(scan: Scan, around: Neighbourhood, context: Context) -> list
     growth = max(size(saved) - size(slots), size(saved) + terms - size(free))
     if growth > allowed_growth_of(scan.eqn):
         raise Declined(
-            "a sum over the batch ties the lanes together, and taking it out needs more memory"
+            "memory",
+            "a sum over the batch ties the lanes together, and taking it out needs more memory",
         )
     out = Builder(scan.eqn)
     whole |= _write_main(out, scan, step, saved, slots)

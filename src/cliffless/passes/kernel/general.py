@@ -42,7 +42,7 @@ def plan_general_kernel(loop: Eqn, around: Neighbourhood, context: Context) -> P
     """Raises `Declined` with the precondition that does not hold. Compiles nothing."""
     check_may_be_a_kernel(loop, context)
     if context.in_loop and loop.primitive.name == "while" and most_trips(loop) in (0, 1):
-        raise Declined(TOO_SHORT)
+        raise Declined("too_small", TOO_SHORT)
     body, expanded = opened(loop, around, context, _check_product)
     choices = {
         grouping: translation.inputs
@@ -52,15 +52,17 @@ def plan_general_kernel(loop: Eqn, around: Neighbourhood, context: Context) -> P
     spare = spare_bytes(loop, body)
     fitting = [plan for plan in choices if plan.workspace_bytes <= spare]
     if not fitting:
-        raise Declined(NEEDS_MEMORY)
+        raise Declined("memory", NEEDS_MEMORY)
     plan = min(fitting, key=_badness)
     if context.in_loop and not _calls_a_library(body, expanded):
         _check_that_it_is_long(loop, plan)
     _check_that_it_pays(plan)
     if plan.shares == 1 and _is_one_large_fusion(body):
-        raise Declined("the step is one pass over large arrays, which XLA fuses as well")
+        raise Declined(
+            "large_step", "the step is one pass over large arrays, which XLA fuses as well"
+        )
     if _badness(plan) > 2 * min(map(_badness, choices)):
-        raise Declined(NEEDS_MEMORY)
+        raise Declined("memory", NEEDS_MEMORY)
     lanes = math.prod(axis.extent for axis in plan.kernel.nests[0].lanes)
     return Plan(
         choices[plan],
@@ -93,7 +95,7 @@ def _check_that_it_is_long(loop: Eqn, plan: groups.Grouping) -> None:
     """An inner `while` is often over after a step or two, as those of NUTS's tree building are."""
     share = _STEPS_OF_AN_INNER_WHILE / ir.ASSUMED_TRIPS if loop.primitive.name == "while" else 1
     if share * plan.seconds < SECONDS_IN_A_LOOP:
-        raise Declined(TOO_SHORT)
+        raise Declined("too_small", TOO_SHORT)
 
 
 def _is_one_large_fusion(body: Body) -> bool:
@@ -113,18 +115,20 @@ def _check_product(product: Eqn) -> None:
     exceeds_cache = min(terms, long) >= _LARGE_SIDE and matrix_bytes >= _LARGE_MATRIX_BYTES
     is_busy = terms * short * long >= _LARGE_MULTIPLIES
     if exceeds_cache or (is_busy and sorted((terms, short, long))[1] > _LARGE_SIDE):
-        raise Declined(LARGE_PRODUCT)
+        raise Declined("large_product", LARGE_PRODUCT)
     # The generator would find this too, but only after it had translated most of a large body.
     factors = zip(product.invars, product.params["dimension_numbers"][0], strict=True)
     matrix, summed = max(factors, key=lambda pair: size_of(pair[0]))
     is_down_columns = long > 1 and math.prod(shape_of(matrix)[max(summed, default=0) + 1 :]) > 1
     is_rounded = aval_of(matrix).dtype.kind in "fc"
     if is_down_columns and is_rounded and any(shape_of(matrix)[a] > LONGEST_CHAIN for a in summed):
-        raise Declined(LONG_SUM)
+        raise Declined("accuracy", LONG_SUM)
 
 
 def _check_that_it_pays(plan: groups.Grouping) -> None:
     if plan.estimate.code_size > _MOST_CODE:
-        raise Declined(TOO_LARGE)
+        raise Declined("code_size", TOO_LARGE)
     if 2 * plan.estimate.large_cycles > plan.estimate.cycles:
-        raise Declined("the steps are large, and XLA can spread each over its threads")
+        raise Declined(
+            "large_step", "the steps are large, and XLA can spread each over its threads"
+        )

@@ -98,7 +98,14 @@ def shortlist(loop: Eqn, body: Body, expanded: Sequence[Eqn], around: Neighbourh
         (lambda each: each.workspace_bytes <= spare, NEEDS_MEMORY),
     ):
         if not (fitting := list(filter(holds, fitting))):
-            raise Declined(otherwise)
+            raise Declined(
+                "code_size"
+                if otherwise == TOO_LARGE
+                else "memory"
+                if otherwise == NEEDS_MEMORY
+                else "device_limit",
+                otherwise,
+            )
     candidates = (Candidate(layout, inputs[layout], seconds_of(layout)) for layout in fitting)
     return Shortlist(loop, sorted(candidates, key=lambda each: each.seconds), expanded, before)
 
@@ -108,7 +115,7 @@ def _plans(shortlists: Iterable[Shortlist], allowed: float, gpu: Gpu) -> Mapping
     accepted, slack = [], allowed
     for each in shortlists:
         if (slack := slack - each.candidates[0].seconds) < 0:
-            raise Declined(_LARGE_STEPS)
+            raise Declined("large_step", _LARGE_STEPS)
         accepted.append(each)
     check_device(gpu)
     plans = {}
@@ -143,7 +150,7 @@ def _plan(options: Shortlist, chosen: Candidate, launch: Launch) -> Plan:
 def _check_product(product: Eqn) -> None:
     sides = sides_of(product)
     if min(sides.terms, sides.long) >= _LARGE_SIDE and sides.matrix_bytes >= _LARGE_MATRIX_BYTES:
-        raise Declined(LARGE_PRODUCT)
+        raise Declined("large_product", LARGE_PRODUCT)
 
 
 def _left_to_xla(body: Body) -> list[Eqn]:

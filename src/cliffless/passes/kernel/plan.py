@@ -35,7 +35,7 @@ def plan_kernel(scan: Scan, around: scans.Surroundings, context: Context) -> Pla
     kernel, inputs = scans.translate(scan, around)
     statements = sum(1 for nest in kernel.nests for _ in ir.walk(nest.body))
     if statements > _MOST_STATEMENTS or len(kernel.nests) > _MOST_NESTS:
-        raise Declined(TOO_LARGE)
+        raise Declined("code_size", TOO_LARGE)
     schedules = [schedule(nest, host().vector_bytes) for nest in kernel.nests]
     _check_that_it_pays(schedules, context)
     count = sum(math.prod(axis.extent for axis in nest.lanes) for nest in kernel.nests)
@@ -63,6 +63,6 @@ def becomes_a_kernel(scan: Scan, context: Context) -> bool:
 def _check_that_it_pays(schedules: list[Schedule], context: Context) -> None:
     seconds = sum(plan.seconds for plan in schedules)
     if context.in_loop and seconds < SECONDS_IN_A_LOOP:
-        raise Declined(TOO_SHORT)
+        raise Declined("too_small", TOO_SHORT)
     if sum(plan.seconds * plan.repeated_work for plan in schedules) > _MOST_REPEATED_WORK * seconds:
-        raise Declined("each lane would repeat work that XLA does once")
+        raise Declined("slower", "each lane would repeat work that XLA does once")

@@ -58,7 +58,7 @@ def per_shard(loop: Eqn, around: Neighbourhood, splits: Splits, context: Context
         body, expanded = opened_as_written(loop, around, context, lambda _: None)
     except jaxprs.ShardingTypeError as error:
         raise Declined(
-            f"the body has a sharded type that kernels lack; {_USE_SHARD_MAP}"
+            "sharding", f"the body has a sharded type that kernels lack; {_USE_SHARD_MAP}"
         ) from error
     lanes, inputs = Lanes(body), body.outer()
     by_lane = _split_lanes(lanes, {var: placement_of(var) for var in inputs}, mesh)
@@ -68,14 +68,18 @@ def per_shard(loop: Eqn, around: Neighbourhood, splits: Splits, context: Context
         and mesh.auto_axes
         and any(n > 1 and a not in names for a, n in mesh.shape.items())
     ):
-        raise Declined(_NOT_KNOWN)  # XLA may have split the outer loop's carries over the others
+        raise Declined(
+            "sharding", _NOT_KNOWN
+        )  # XLA may have split the outer loop's carries over the others
 
     def placed(atom: Atom) -> Placement:
         return tuple(by_lane.get(lane) if lane else None for lane in lanes.of(atom))
 
     placements = dict(zip(loop.outvars, map(placed, body.results), strict=True))
     if mesh.explicit_axes and any(unknown_split(var) != each for var, each in placements.items()):
-        raise Declined("a result is sharded otherwise than the lanes that it comes from")
+        raise Declined(
+            "sharding", "a result is sharded otherwise than the lanes that it comes from"
+        )
 
     def specs(atoms: Sequence[Atom]) -> tuple[PartitionSpec, ...]:
         return tuple(PartitionSpec(*(s and s.names for s in placed(atom))) for atom in atoms)
@@ -108,11 +112,13 @@ def per_shard(loop: Eqn, around: Neighbourhood, splits: Splits, context: Context
 def _mesh_of(loop: Eqn, splits: Sequence[Split]) -> Any:
     meshes = {split.mesh for split in splits}
     if len(meshes) != 1 or None in meshes:
-        raise Declined(_NOT_KNOWN)
+        raise Declined("sharding", _NOT_KNOWN)
     (mesh,) = meshes
     is_partly_manual = any(aval_of(var).sharding.mesh.manual_axes for var in loop.outvars)
     if is_partly_manual or (mesh.auto_axes and mesh.explicit_axes):
-        raise Declined(f"the program is sharded over a mix of kinds of axes; {_USE_SHARD_MAP}")
+        raise Declined(
+            "sharding", f"the program is sharded over a mix of kinds of axes; {_USE_SHARD_MAP}"
+        )
     return mesh
 
 
@@ -123,14 +129,16 @@ def _split_lanes(lanes: Lanes, inputs: Mapping[Var, Placement], mesh: Any) -> di
             if split is None or (split.mesh == mesh and split.shards == 1):
                 continue
             if split.mesh != mesh:
-                raise Declined(_NOT_KNOWN)
+                raise Declined("sharding", _NOT_KNOWN)
             if lane is None:
-                raise Declined(f"the steps combine values along a sharded axis; {_USE_SHARD_MAP}")
+                raise Declined(
+                    "sharding", f"the steps combine values along a sharded axis; {_USE_SHARD_MAP}"
+                )
             if by_lane.setdefault(lane, split) != split or lane.extent % split.shards:
-                raise Declined("the operands are sharded unevenly, or not alike")
+                raise Declined("sharding", "the operands are sharded unevenly, or not alike")
     names = [name for split in by_lane.values() for name in split.names]
     if not names:
-        raise Declined(_NOT_KNOWN)
+        raise Declined("sharding", _NOT_KNOWN)
     if len(set(names)) < len(names):
-        raise Declined("the operands are sharded unevenly, or not alike")
+        raise Declined("sharding", "the operands are sharded unevenly, or not alike")
     return by_lane

@@ -25,10 +25,12 @@ def check_maths(loop: Eqn) -> None:
         return  # without adding up the effort, which is slow for a long body
     step = effort_of(eqn for body in subjaxprs(loop) for eqn in body.eqns)
     if chained and not step.launches and step.equations <= _SHORT_BODY:
-        raise Declined("there are few lanes, and XLA's float64 maths has less latency")
+        raise Declined(
+            "slow_function", "there are few lanes, and XLA's float64 maths has less latency"
+        )
     if sum(map(_lost_calls, calls)) > _FREE_CALLS + _CALLS_PER_LAUNCH * step.launches:
         name = max(calls, key=_lost_calls).primitive.name
-        raise Declined(f"XLA computes `{name}` of many elements faster")
+        raise Declined("slow_function", f"XLA computes `{name}` of many elements faster")
 
 
 def _calls_the_c_library(eqn: Eqn) -> bool:

@@ -16,7 +16,7 @@ def unreached_loops(jaxpr: Jaxpr, context: Context) -> Iterator[Finding]:
         if eqn.params and not is_entered(eqn, context) and not _is_a_compiled_kernel(eqn):
             for loop in _outermost_loops(eqn, set()):
                 reason = f"the loop is inside `{eqn.primitive.name}`, which the pass cannot enter"
-                finding = Finding("kernel", False, source_of([loop]), reason)
+                finding = Finding("kernel", False, source_of([loop]), reason, "unreachable")
                 yield from nearer_the_user([finding], source_of([eqn]))
 
 

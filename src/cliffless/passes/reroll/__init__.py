@@ -83,7 +83,7 @@ def _roll_in_kernels(jaxpr: Jaxpr, context: Context, findings: list[Finding]) ->
             new[kernel] = rolled
         elif rolled is not kernel:
             reason = "the kernel's loops stay unrolled: its back end cannot lower them as loops"
-            found = [Finding("reroll", False, each.source, reason) for each in found]
+            found = [Finding("reroll", False, each.source, reason, "pallas") for each in found]
         findings += found
     return with_eqns(jaxpr, [new.get(eqn, eqn) for eqn in jaxpr.eqns]) if new else jaxpr
 
@@ -103,10 +103,13 @@ def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) 
         return jaxpr
     wiring = Wiring(jaxpr)
 
-    def report(loop: Loop, applied: bool, detail: str) -> None:
+    def report(loop: Loop, outcome: str | Declined) -> None:
         size = f"{loop.steps} steps of {loop.period} equation{'s' * (loop.period != 1)}"
         source = source_of(wiring.step(loop, loop.steps // 2))
-        findings.append(Finding("reroll", applied, source, f"{size} {detail}"))
+        if isinstance(outcome, Declined):
+            findings.append(outcome.finding("reroll", source, f"{size} stay unrolled: "))
+        else:
+            findings.append(Finding("reroll", True, source, f"{size} became {outcome}"))
 
     # Declining one loop changes what its neighbours cost, so start again without it.
     declined: set[Loop] = set()
@@ -117,13 +120,13 @@ def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) 
         attempt = roll(jaxpr, wiring, loops, context)
         if not attempt.declined:
             for loop, form in attempt.forms.items():
-                report(loop, True, f"became {form}")
+                report(loop, form)
             return attempt.jaxpr
         for loop, reason in attempt.declined.items():
-            report(loop, False, f"stay unrolled: {reason}")
+            report(loop, reason)
         declined.update(attempt.declined)
     for loop in choose_loops(wiring, repeats, declined):
-        report(loop, False, "stay unrolled: they depend on too many loops that were declined")
+        report(loop, Declined("dependency", "they depend on too many loops that were declined"))
     return jaxpr
 
 
@@ -137,14 +140,14 @@ def _retile_scans(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Ja
         subject, source = f"{steps} unrolled steps", source_of([scan.eqn])
         try:
             if splits and any(0 in splits[x] for x in scan.sequences):
-                raise Declined(WOULD_GATHER)
+                raise Declined("sharding", WOULD_GATHER)
             tile = (
                 1
                 if context.in_kernel or becomes_a_kernel(scan, context)
                 else tile_size(scan, context)
             )
         except Declined as reason:
-            findings.append(Finding("reroll", False, source, f"{subject} stay so: {reason}"))
+            findings.append(reason.finding("reroll", source, f"{subject} stay so: "))
         else:
             findings.append(
                 Finding("reroll", True, source, f"{subject} became {describe_scan(tile)}")

@@ -29,7 +29,7 @@ class Attempt:
 
     jaxpr: Jaxpr
     forms: dict[Loop, str] = field(default_factory=dict)
-    declined: dict[Loop, str] = field(default_factory=dict)
+    declined: dict[Loop, Declined] = field(default_factory=dict)
 
 
 def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) -> Attempt:
@@ -48,7 +48,7 @@ def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) 
             is_kernel = becomes_a_kernel(new.scan, context)
             attempt.forms[loop], form = _form_of(wiring, loop, new, context, is_kernel)
         except Declined as reason:
-            attempt.declined[loop] = _with_trade_off(wiring, loop, str(reason))
+            attempt.declined[loop] = _with_trade_off(wiring, loop, reason)
             continue
         rolled[loop] = new
         if is_kernel:
@@ -81,7 +81,8 @@ def _form_of(
     operands = loop.steps * len(new.stacks)
     if operands and not forms.is_compile_cliff(loop.steps, compile_seconds(wiring, loop), operands):
         raise Declined(
-            f"stacking the steps' separate inputs would compile no sooner; {forms.PASS_STACKED}"
+            "separate_inputs",
+            f"stacking the steps' separate inputs would compile no sooner; {forms.PASS_STACKED}",
         )
     if not new.stacks and not context.partitioned and (batch := maps.as_one_batch(new.scan)):
         return "one batched operation", batch
@@ -89,16 +90,17 @@ def _form_of(
     return forms.describe_scan(tile), [new.scan.with_unroll(tile)]
 
 
-def _with_trade_off(wiring: Wiring, loop: Loop, reason: str) -> str:
+def _with_trade_off(wiring: Wiring, loop: Loop, reason: Declined) -> Declined:
     """For a stack of layers: what rolling would save, and what it would cost."""
     weights = [var for var in wiring.separate_operands(loop) if wiring.is_argument(var)]
     if not weights:
         return reason
-    why = without_advice(reason)
+    why = without_advice(reason.detail)
     saved, copied = compile_seconds(wiring, loop), loop.steps * sum(map(bytes_of, weights))
-    return (
+    return Declined(
+        reason.cause,
         f"{why}. A scan would save an estimated {saved:.1f} s of compiling, and would copy "
-        f"{size(copied)} of arguments on each call; stack them once, outside the jit"
+        f"{size(copied)} of arguments on each call; stack them once, outside the jit",
     )
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from cliffless.compat.jaxprs import Jaxpr, Var
 from cliffless.jaxpr.atoms import bytes_of
 from cliffless.jaxpr.dataflow import variables
+from cliffless.jaxpr.findings import Declined
 from cliffless.passes.forms import WRITE_A_SCAN, allowed_growth
 from cliffless.passes.reroll.gathers import MOST_SLICED_ROWS
 from cliffless.passes.reroll.wiring import Loop
@@ -33,11 +34,14 @@ class Uses:
     never_stored: Collection[Var]
 
 
-def over_budget(jaxpr: Jaxpr, rolled: Mapping[Loop, Rolled], uses: Uses) -> dict[Loop, str]:
+def over_budget(jaxpr: Jaxpr, rolled: Mapping[Loop, Rolled], uses: Uses) -> dict[Loop, Declined]:
     """The loops that must stay unrolled, each with the reason."""
     declined = {
-        loop: "their values are used one by one, and copying each out would be slower; "
-        "gather them with `jnp.stack`"
+        loop: Declined(
+            "separate_results",
+            "their values are used one by one, and copying each out would be slower; "
+            "gather them with `jnp.stack`",
+        )
         for loop, new in rolled.items()
         for var in new.scan.stacked
         if uses.loose[var] > max(MOST_SLICED_ROWS, loop.steps // 2) and var not in uses.never_stored
@@ -47,10 +51,11 @@ def over_budget(jaxpr: Jaxpr, rolled: Mapping[Loop, Rolled], uses: Uses) -> dict
     for loop in sorted(extra.keys() - declined.keys(), key=lambda loop: (extra[loop], loop.start)):
         allowed -= extra[loop]
         if allowed < 0 and extra[loop]:
-            declined[loop] = (
+            declined[loop] = Declined(
+                "memory",
                 "rolling would stack the steps' separate values, "
                 f"which takes {extra[loop] / 1e6:.1f} MB more memory; "
-                f"{WRITE_A_SCAN}"
+                f"{WRITE_A_SCAN}",
             )
     return declined
 

@@ -33,4 +33,4 @@ def changing_shapes(eqns: Sequence[Eqn]) -> Iterator[Finding]:
                 f"{repeat.count} steps stay unrolled: a shape changes with the step, from {sizes}; "
                 "keep it fixed with a mask, or carry a running result"
             )
-            yield Finding("reroll", False, source_of([column[1]]), reason)
+            yield Finding("reroll", False, source_of([column[1]]), reason, "changing_shape")

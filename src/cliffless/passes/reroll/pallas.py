@@ -25,7 +25,7 @@ _SUBLANES, _LANES = 8, 128  # of a TPU's register, for 32-bit values
 def as_fori_loop(scan: Scan, platform: str) -> Eqn:
     """Raises `Declined` if the scan needs more than a kernel's loop has."""
     if scan.stacked:
-        raise Declined("a kernel's loop cannot gather its values; write each to a Ref")
+        raise Declined("pallas", "a kernel's loop cannot gather its values; write each to a Ref")
     invariants, initial, sequences = scan.split_inputs(scan.eqn.invars)
     fixed, carries, rows = scan.split_inputs(scan.body.invars)
     start = jaxprs.index_literal(0)
@@ -38,7 +38,9 @@ def as_fori_loop(scan: Scan, platform: str) -> Eqn:
     if platform == "tpu":
         _check_alignment(scan.body.eqns, tables)
     if any(eqn.primitive.name == "dynamic_slice" for eqn in scan.body.eqns):
-        raise Declined("a kernel's loop cannot slice a value at a moving offset; slice the Ref")
+        raise Declined(
+            "pallas", "a kernel's loop cannot slice a value at a moving offset; slice the Ref"
+        )
     following = body.apply(lambda i: jax.lax.add(i, np.int32(1)), counter)
     eqns, results = without_copies([*body.eqns, *scan.body.eqns], [following, *scan.body.outvars])
     return jaxprs.scan_eqn(
@@ -54,7 +56,8 @@ def as_fori_loop(scan: Scan, platform: str) -> Eqn:
 def _table(sequence: Atom, reverse: bool) -> np.ndarray:
     if not isinstance(sequence, Literal) or len(shape_of(sequence)) != 1:
         raise Declined(
-            "a kernel's loop cannot take a different value at each step; read it from a Ref"
+            "pallas",
+            "a kernel's loop cannot take a different value at each step; read it from a Ref",
         )
     return literal_value(sequence)[:: -1 if reverse else 1]
 
@@ -71,7 +74,9 @@ def _fit(table: np.ndarray) -> tuple[np.generic, np.generic]:
             == table.tobytes()
         ):
             return first, slope
-    raise Declined("a constant does not change by the same amount at each step; read it from a Ref")
+    raise Declined(
+        "pallas", "a constant does not change by the same amount at each step; read it from a Ref"
+    )
 
 
 def _line(first: Any, slope: Any, counter: jax.Array) -> jax.Array:
@@ -87,7 +92,7 @@ def _check_alignment(eqns: Sequence[Eqn], tables: dict[Var, np.ndarray]) -> None
             continue
         if eqn.primitive.name in ("cond", "scan", "while") and eqn.effects:
             raise Declined(
-                "the TPU's compiler may refuse a moving offset inside a branch or a loop"
+                "pallas", "the TPU's compiler may refuse a moving offset inside a branch or a loop"
             )
         if not references.is_access(eqn):
             continue
@@ -105,7 +110,9 @@ def _check_alignment(eqns: Sequence[Eqn], tables: dict[Var, np.ndarray]) -> None
             for index, axis in axes
             if isinstance(index, Var) and index in tables
         ):
-            raise Declined("the TPU's compiler needs a moving offset to be aligned to its tiles")
+            raise Declined(
+                "pallas", "the TPU's compiler needs a moving offset to be aligned to its tiles"
+            )
 
 
 def _is_one_row(access: Eqn, packing: int) -> bool:

@@ -53,7 +53,7 @@ class Reads:
         if len(set(identities)) == 1:
             return self.invariant(atoms[0])
         if is_reference(atoms[0]):
-            raise Declined("the steps use different Refs")
+            raise Declined("effect", "the steps use different Refs")
         if (values := self._constant_values(atoms)) is not None:
             first = values[0].tobytes()
             if all(value.tobytes() == first for value in values):
@@ -90,7 +90,7 @@ class Reads:
         starts = np.array([window.start for window in windows])
         moving = np.flatnonzero((starts != starts[0]).any(axis=0)).tolist()
         if self._outside.splits is not None and not self._outside.splits[base].isdisjoint(moving):
-            raise Declined(WOULD_GATHER)
+            raise Declined("sharding", WOULD_GATHER)
         shape, first = shape_of(base), starts.min(axis=0)
         hull = starts.max(axis=0) - first + size
         most = min(math.prod(shape) / _SMALL_PART, 2 * len(windows) * math.prod(size))
@@ -131,7 +131,9 @@ class Reads:
         base, size, axis = windows[0].base, windows[0].size, moving[0]
         strides = set(np.diff(starts[:, axis]).tolist())
         if len(moving) > 1 or strides != {size[axis]} or any(w.base is not base for w in windows):
-            raise Declined("their gradient would take quadratic time; put `grad` inside the jit")
+            raise Declined(
+                "gradient", "their gradient would take quadratic time; put `grad` inside the jit"
+            )
 
         def rows(array: jax.Array) -> jax.Array:
             part = jax.lax.slice(array, starts[0].tolist(), (starts[-1] + size).tolist())

@@ -63,15 +63,18 @@ def write_loop(wiring: Wiring, loop: Loop, outside: Outside) -> Rolled:
     """Raises `Declined` if the loop cannot be a scan."""
     step = wiring.step(loop)
     if not all(jaxprs.may_be_in_a_loop(eqn) for eqn in step):
-        raise Declined("the steps have a side effect that a scan cannot have")
+        raise Declined("effect", "the steps have a side effect that a scan cannot have")
     if len({eqn.ctx for eqn in step}) > 1:
-        raise Declined("a step switches mesh, device or XLA metadata; set it once, around the loop")
+        raise Declined(
+            "configuration",
+            "a step switches mesh, device or XLA metadata; set it once, around the loop",
+        )
     operands = (atom for eqn in step for atom in eqn.invars if not is_reference(atom))
     for atom in (*operands, *(var for eqn in step for var in eqn.outvars)):
         if not is_array(atom) or aval_of(atom).dtype == jax.dtypes.float0:
-            raise Declined(f"a scan cannot carry a value of type {atom.aval}")
+            raise Declined("dtype", f"a scan cannot carry a value of type {atom.aval}")
     if outside.splits is not None and any(map(outside.splits.indexes_a_split_axis, step)):
-        raise Declined(WOULD_GATHER)
+        raise Declined("sharding", WOULD_GATHER)
     return _Writer(wiring, loop, outside).write()
 
 

@@ -28,13 +28,13 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
         return jaxpr, []
     flat = jaxprs.with_eqns(jaxpr, list(complements.from_one_order(_flatten(jaxpr))))
     orders: dict[Eqn, Order] = {}
-    declined: dict[Eqn, str] = {}
+    declined: dict[Eqn, Declined] = {}
     for order in (Order(eqn) for eqn in flat.eqns if eqn.primitive.name in ORDERING):
         try:
             forms.check_order(order, context)
             orders[order.eqn] = order
         except Declined as reason:
-            declined[order.eqn] = str(reason)
+            declined[order.eqn] = reason
     applied: dict[Eqn, str] = {}
     result = jaxpr
     while orders:
@@ -45,11 +45,12 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
             break
         declined |= attempt.declined
         orders = {eqn: order for eqn, order in orders.items() if eqn not in declined}
-    details = declined | applied
     return result, [
-        Finding("select", eqn in applied, source_of([eqn]), details[eqn])
+        Finding("select", True, source_of([eqn]), applied[eqn])
+        if eqn in applied
+        else declined[eqn].finding("select", source_of([eqn]))
         for eqn in flat.eqns
-        if eqn in details and not is_internal(eqn)
+        if (eqn in applied or eqn in declined) and not is_internal(eqn)
     ]
 
 

@@ -44,9 +44,11 @@ class Form:
 def check_order(order: Order, context: Context) -> None:
     """The preconditions that hold or fail whatever is done with the result."""
     if math.prod(order.shape) < _FEWEST_ENTRIES.get(context.platform, math.inf) or order.length < 2:
-        raise Declined(f"the `{order.name}` is too small to gain from a selection")
+        raise Declined("too_small", f"the `{order.name}` is too small to gain from a selection")
     if order.length >= 2**31:
-        raise Declined("the axis has 2³¹ entries or more, and a selection counts in 32 bits")
+        raise Declined(
+            "array_size", "the axis has 2³¹ entries or more, and a selection counts in 32 bits"
+        )
     order.check_types()
 
 
@@ -68,13 +70,16 @@ def choose(selection: Selection, context: Context, splits: Splits | None) -> For
             _portable(Portable(selection, context.platform))  # or each device would sort after all
         return _sharded(selection, shards)
     if mesh.explicit_axes:
-        raise Declined("the mesh mixes kinds of axes, so the operand's sharding is not known")
+        raise Declined(
+            "sharding", "the mesh mixes kinds of axes, so the operand's sharding is not known"
+        )
     if not any(order.axis in splits[operand] for operand in order.eqn.invars):
         return _portable(Portable(selection, context.platform))
     if context.mesh is None or order.length % context.mesh.size:
         raise Declined(
+            "sharding",
             "the axis may be sharded unevenly, and a selection might gather it; "
-            "`with_sharding_constraint` on the operand would say how it is split"
+            "`with_sharding_constraint` on the operand would say how it is split",
         )
     return _portable(Portable(selection, context.platform, context.mesh.size))
 
@@ -82,14 +87,15 @@ def choose(selection: Selection, context: Context, splits: Splits | None) -> For
 def _check_that_few_are_used(selection: Selection) -> None:
     order, count = selection.order, selection.count
     if not count:
-        raise Declined(f"no entry of the `{order.name}` is used")
+        raise Declined("empty", f"no entry of the `{order.name}` is used")
     if len(selection.fixed) == order.length:
         raise Declined(
+            "mostly_used",
             f"all {order.length:,} positions of the `{order.name}` may be used; "
-            "if you need only some, slice them out inside the jit"
+            "if you need only some, slice them out inside the jit",
         )
     if 2 * len(selection.fixed) > order.length or count > max(order.length / 2, _ALWAYS_FEW):
-        raise Declined(f"{selection.summary} which is more than half")
+        raise Declined("mostly_used", f"{selection.summary} which is more than half")
 
 
 def _key_words(order: Order) -> int:
@@ -116,7 +122,9 @@ def _sharded(selection: Selection, shards: Shards) -> Form:
         offered = f"{sum(selection.ends):,} candidates from each of {shards.count} shards"
         return Form(f"which are merged from {offered}", shards.write_merge)
     if selection.count > _MOST_BISECTED:
-        raise Declined("the axis is sharded, and too many ranks are used to exchange candidates")
+        raise Declined(
+            "sharding", "the axis is sharded, and too many ranks are used to exchange candidates"
+        )
     return Form(f"which are found by counting on {shards.count} shards", shards.write_bisection)
 
 
@@ -135,7 +143,7 @@ def _portable(portable: Portable) -> Form:
     steps = selection.count * words * bisection.passes(32 * words, order.length)
     own = _OWN_TOP_K.get(platform, {}).get(aval_of(order.eqn.invars[0]).dtype.name, 0)
     if order.eqn.params.get("k", math.inf) <= own and (platform == "gpu" or len(order.shape) == 2):
-        raise Declined(f"XLA has a {platform.upper()} kernel of its own for this `top_k`")
+        raise Declined("slower", f"XLA has a {platform.upper()} kernel of its own for this `top_k`")
     if platform == "cpu":
         stock = _cpu_sort_time(order)
         filters = 0.4 * words + 100 * portable.share_sorted < stock / 2
@@ -149,5 +157,6 @@ def _portable(portable: Portable) -> Form:
     if bisects and selection.count <= _MOST_BISECTED:
         return Form("which are found by counting", portable.write_bisection)
     raise Declined(
-        f"{selection.summary} but no portable form would beat it on the {platform.upper()}"
+        "slower",
+        f"{selection.summary} but no portable form would beat it on the {platform.upper()}",
     )

@@ -28,7 +28,7 @@ class Sweep:
     """`write` gives the new equations. It may be called only if nothing was declined."""
 
     applied: dict[Eqn, str] = field(default_factory=dict)
-    declined: dict[Eqn, str] = field(default_factory=dict)
+    declined: dict[Eqn, Declined] = field(default_factory=dict)
     write: Callable[[], list[Eqn]] = list
 
 
@@ -57,7 +57,7 @@ def sweep(flat: Jaxpr, orders: Mapping[Eqn, Order], context: Context) -> Sweep:
                 chosen[selection] = form = forms.choose(selection, context, splits)
                 result.applied[eqn] = f"{selection.summary} {form.description}"
             except Declined as reason:
-                result.declined[eqn] = str(reason)
+                result.declined[eqn] = reason
             out.eqns.append(selection.placeholder)
             demand.need_whole(eqn.invars)
         elif not (axes.reach(eqn) and _narrow(demand, out, eqn)):
@@ -71,7 +71,9 @@ def sweep(flat: Jaxpr, orders: Mapping[Eqn, Order], context: Context) -> Sweep:
     reached = set(ordered)
     stuck = [s for s in reversed(chosen) if s.picks and s.placeholder not in reached]
     if stuck:
-        result.declined[stuck[0].order.eqn] = "the positions that are read depend on its own result"
+        result.declined[stuck[0].order.eqn] = Declined(
+            "dependency", "the positions that are read depend on its own result"
+        )
     result.write = partial(_write, ordered, chosen, flat.outvars)
     return result
 

@@ -59,7 +59,9 @@ class Order:
             if not isinstance(dtype, np.dtype) or not (
                 dtype.kind in "biuc" or dtype.name in (*floats, "int4", "uint4")
             ):
-                raise Declined(f"XLA's `{self.name}` has no dependable order for the type {dtype}")
+                raise Declined(
+                    "dtype", f"XLA's `{self.name}` has no dependable order for the type {dtype}"
+                )
 
     def keys(self, operands: Sequence[Any], platform: str) -> list[jax.Array]:
         """int32 or int64 arrays, the most significant first."""
