@@ -17,7 +17,8 @@ from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var, aval_of, constants_of
 from cliffless.jaxpr.atoms import bytes_of, is_array, shape_of, size_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import producers, use_counts, variables
-from cliffless.jaxpr.primitives import ARITHMETIC, IDENTITIES, VIEWS, only_reshapes
+from cliffless.jaxpr.ops import ARITHMETIC, IDENTITIES, VIEWS
+from cliffless.jaxpr.primitives import only_reshapes
 from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.values import Values
 
@@ -97,7 +98,7 @@ class Neighbourhood:
         """Offering XLA a buffer that it does not own, even through a view, would cost a copy."""
         eqn = self._producers.get(var)
         is_view = eqn is not None and (
-            eqn.primitive.name in VIEWS | IDENTITIES or only_reshapes(eqn)
+            eqn.primitive.name in VIEWS | IDENTITIES | {"dynamic_slice"} or only_reshapes(eqn)
         )
         is_owned = var in self._donated or var in self._written or (eqn is not None and not is_view)
         return is_owned and self._uses[var] == 1 and bytes_of(var) >= _SMALLEST_REUSED_BYTES

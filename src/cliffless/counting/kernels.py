@@ -14,8 +14,9 @@ from cliffless.counting.model.control import holds, runs_of
 from cliffless.counting.model.reader import estimate_of, mark_of, read_tree
 from cliffless.counting.outline import body_of, scope_for
 from cliffless.counting.tally import TripCounts, Unknown, tally
-from cliffless.counting.tree import Body, Op, named_scope
-from cliffless.jaxpr.primitives import PALLAS_KERNELS, kernel_jaxprs
+from cliffless.counting.tree import Body, Entry, named_scope
+from cliffless.jaxpr.ops import PALLAS_KERNELS
+from cliffless.jaxpr.primitives import bodies_of
 from cliffless.jaxpr.work import Work
 
 
@@ -36,7 +37,7 @@ def with_own_cost(call: Eqn, name: str, replaced: Sequence[Eqn], around: Jaxpr |
             mark = replace(mark, partial=1)
     outline = _outline(tree)
     # It would not be faithful if a declared cost covered a loop, or a call had no rule.
-    outlined = tally(body_of(outline, "", "", Op("")))
+    outlined = tally(body_of(outline, "", "", Entry("")))
     is_faithful = math.isclose(outlined.work.flops, total.work.flops, abs_tol=1) and all(
         unknown.kind == "loop" for unknown in total.unknown
     )
@@ -87,7 +88,7 @@ def _marked_pallas_call(call: Eqn, trip_counts: TripCounts | None) -> Eqn:
     estimate, is_interpreted = estimate_of(call), bool(call.params["interpret"])
     if mark_of(call) or (is_interpreted and estimate is None):
         return call  # an interpreted kernel is a loop of ordinary operations
-    name = safe_name(call.params["name"] or kernel_jaxprs(call)[0].debug_info.func_name)
+    name = safe_name(call.params["name"] or bodies_of(call)[0].debug_info.func_name)
     if estimate is None:
         total = tally(read_tree([call], None), trip_counts)
         work = total.work.rounded()

@@ -9,12 +9,11 @@ from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var
 from cliffless.compat.sources import in_scope
 from cliffless.counting.iterations import trips_of
 from cliffless.counting.marks import ATTRIBUTE, Mark
-from cliffless.counting.model import primitives
 from cliffless.counting.model.control import runs_of
 from cliffless.counting.model.trips import Loop
 from cliffless.jaxpr.atoms import is_array, size_of
 from cliffless.jaxpr.dataflow import live_eqns
-from cliffless.jaxpr.primitives import PALLAS_KERNELS
+from cliffless.jaxpr.ops import PALLAS_KERNELS, work_of
 
 
 class _Candidate(NamedTuple):
@@ -56,7 +55,7 @@ def _candidates(
         merit: tuple[float, ...]
         if (inner := runs_of(eqn)) is None or is_compiled_kernel:
             if eqn.outvars and is_array(eqn.outvars[0]) and size_of(eqn.outvars[0]):
-                work = primitives.arithmetic(eqn, is_gradient=False)
+                work = work_of(eqn)
                 amount = work.flops + work.transcendentals if work else 0
                 is_call = is_compiled_kernel or work is None
                 merit = (

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from cliffless.counting.marks import Mark
-from cliffless.counting.tree import OUTLINE, Body, Op, named_scope
+from cliffless.counting.tree import OUTLINE, Body, Entry, named_scope
 from cliffless.jaxpr.work import Work
 
 
@@ -22,7 +22,7 @@ def scope_for(outline: list[Any]) -> str:
     return f"{OUTLINE}[{quote(json.dumps(outline, separators=(',', ':')), safe='')}]"
 
 
-def inside_of(kernel: Op, mark: Mark) -> Body | None:
+def inside_of(kernel: Entry, mark: Mark) -> Body | None:
     """The kernel's work, with its loops. None if the mark's figures are final."""
     if found := re.search(rf"{OUTLINE}\[([^\]]*)\]", kernel.scope):
         try:
@@ -35,18 +35,18 @@ def inside_of(kernel: Op, mark: Mark) -> Body | None:
     each = Work(mark.loop_flops, mark.loop_transcendentals)
     rest = Work(mark.flops, mark.transcendentals or 0) + each * -mark.loops
     place: Any = {"scope": named_scope(kernel.scope), "source": kernel.source}
-    step = Body([Op(mark.name, each, **place)])
-    loop = Body([Op("while", bodies=(step,), trips=None, is_loop=True, **place)])
-    return Body([Op(mark.name, rest, **place), Op("", bodies=(loop,), trips=mark.loops)])
+    step = Body([Entry(mark.name, each, **place)])
+    loop = Body([Entry("while", bodies=(step,), trips=None, is_loop=True, **place)])
+    return Body([Entry(mark.name, rest, **place), Entry("", bodies=(loop,), trips=mark.loops)])
 
 
-def body_of(outline: list[Any], name: str, around: str, caller: Op) -> Body:
+def body_of(outline: list[Any], name: str, around: str, caller: Entry) -> Body:
     """Its scopes are relative to `around`. What has no line of its own takes the caller's."""
     flops, transcendentals, *parts = outline
     work = Work(abs(flops), abs(transcendentals))
-    ops = [Op(name, work, named_scope(caller.scope), caller.source)]
+    ops = [Entry(name, work, named_scope(caller.scope), caller.source)]
     for trips, scope, source, *bodies in parts:
-        op = Op("while", scope=named_scope(f"{around}/{scope}"), source=source or caller.source)
+        op = Entry("while", scope=named_scope(f"{around}/{scope}"), source=source or caller.source)
         op.trips, op.is_loop = None if trips is None else abs(trips), trips != 1
         op.bodies = tuple(body_of(body, name, around, op) for body in bodies)
         ops.append(op)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cliffless.counting.marks import Mark, covering_names
 from cliffless.counting.outline import inside_of
-from cliffless.counting.tree import Body, Op, bodies_in, inside_out, named_scope
+from cliffless.counting.tree import Body, Entry, bodies_in, inside_out, named_scope
 from cliffless.jaxpr.work import NOTHING, Work
 
 
@@ -160,11 +160,11 @@ class _Counter:
                     self._add_repeated(op, cover, total)
         return self._done[body]
 
-    def _cover(self, op: Op) -> Mark | None:
+    def _cover(self, op: Entry) -> Mark | None:
         """If the compiler has dropped a marked operation, those around it count as usual."""
         return next((self._marks[n] for n in covering_names(op.scope) if n in self._marks), None)
 
-    def _add_own(self, op: Op, cover: Mark | None, total: Tally) -> None:
+    def _add_own(self, op: Entry, cover: Mark | None, total: Tally) -> None:
         name, work, mark = op.name, op.work or NOTHING, op.mark
         if mark and self._bearers.get(mark) == name and (not cover or cover.name == mark.name):
             share, is_unknown = mark.share(op.elements, self._devices), bool(mark.partial)
@@ -187,7 +187,7 @@ class _Counter:
                 place = Place(name, *self._where(op))
                 total.places[place] = total.places.get(place, NOTHING) + work
 
-    def _add_repeated(self, op: Op, cover: Mark | None, total: Tally) -> None:
+    def _add_repeated(self, op: Entry, cover: Mark | None, total: Tally) -> None:
         each, trips = self.body(op.bodies[0]), op.trips
         if cover and op.is_loop and (trips is None or not cover.runs):
             trips = 1
@@ -208,7 +208,7 @@ class _Counter:
             unknown={key: max(one.unknown.get(key, 0) for one in each) for key in listed},
         )
 
-    def _where(self, op: Op) -> tuple[str, str]:
+    def _where(self, op: Entry) -> tuple[str, str]:
         return self._named_scope(op.scope), str(op.source)
 
 

@@ -23,7 +23,7 @@ _STRUCTURE = re.compile(
 
 
 @dataclass(slots=True)
-class Op:
+class Entry:
     """One operation.
 
     Attributes:
@@ -54,7 +54,7 @@ class Op:
 class Body:
     """Several operations may share one, and it is then counted only once."""
 
-    ops: list[Op] = field(default_factory=list)
+    ops: list[Entry] = field(default_factory=list)
 
 
 def inside_out(root: Node, inner: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:

@@ -14,8 +14,7 @@ from cliffless.decompositions import expansions
 from cliffless.jaxpr.arrays import take_along
 from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.build import Builder, inline
-from cliffless.jaxpr.primitives import has_plain_precision
-from cliffless.jaxpr.products import sides_of
+from cliffless.jaxpr.primitives import has_plain_precision, sides_of
 
 _LONGEST_SORT = 16
 # In Diffrax's and Optimistix's loops. Each is lowered as its implementation, which is plain JAX.
@@ -64,26 +63,38 @@ def _implementation(primitive: Any) -> Callable[..., list[jax.Array]]:
     return lambda *args, **params: jax.tree.leaves(primitive.impl(*args, **params))
 
 
+def _is_an_outer_product(product: Eqn) -> bool:
+    """As a multiplication, it can fuse into its user."""
+    dtype, *others = {aval_of(x).dtype for x in (*product.invars, *product.outvars)}
+    is_plain = not others and dtype.itemsize >= 4 and has_plain_precision(product)
+    return is_plain and sides_of(product).terms == 1 and all(map(size_of, product.invars))
+
+
+def _is_a_short_sort(sort: Eqn) -> bool:
+    is_real = all(getattr(aval_of(x).dtype, "kind", "c") != "c" for x in sort.invars)
+    return is_real and shape_of(sort.invars[0])[sort.params["dimension"]] <= _LONGEST_SORT
+
+
+# Each function takes the primitive's operands and parameters, and gives a list of its results.
+FUNCTIONS: dict[str, Callable[..., list[jax.Array]]] = {
+    "dot_general": expansions.product,
+    "empty": lambda shape, dtype, **_: [jnp.zeros(shape, dtype)],
+    "erf_inv": _erf_inv,
+    "reshape": lambda x, dimensions, new_sizes, **_: [x.transpose(dimensions).reshape(new_sizes)],
+    "sort": _sort,
+    "tile": _tile,
+}
+_ONLY_IF: dict[str, Callable[[Eqn], bool]] = {
+    "dot_general": _is_an_outer_product,
+    "reshape": lambda eqn: eqn.params["dimensions"] is not None,
+    "sort": _is_a_short_sort,
+}
+
+
 def _function_for(eqn: Eqn) -> Callable[..., list[jax.Array]] | None:
-    name, params = eqn.primitive.name, eqn.params
-    if name == "reshape" and params["dimensions"] is not None:
-        return lambda x, dimensions, new_sizes, **_: [x.transpose(dimensions).reshape(new_sizes)]
-    if name in _OF_EQUINOX:
+    if (name := eqn.primitive.name) in _OF_EQUINOX:
         return _implementation(eqn.primitive)
-    if name == "dot_general" and sides_of(eqn).terms == 1:  # it can then fuse into its user
-        dtype, *others = {aval_of(x).dtype for x in (*eqn.invars, *eqn.outvars)}
-        is_plain = not others and dtype.itemsize >= 4 and has_plain_precision(eqn)
-        return expansions.product if is_plain and all(map(size_of, eqn.invars)) else None
-    if name == "empty":
-        return lambda shape, dtype, **_: [jnp.zeros(shape, dtype)]
-    if name == "sort":
-        is_real = all(getattr(aval_of(x).dtype, "kind", "c") != "c" for x in eqn.invars)
-        return (
-            _sort
-            if is_real and shape_of(eqn.invars[0])[params["dimension"]] <= _LONGEST_SORT
-            else None
-        )
-    return _erf_inv if name == "erf_inv" else _tile if name == "tile" else None
+    return None if name in _ONLY_IF and not _ONLY_IF[name](eqn) else FUNCTIONS.get(name)
 
 
 def applies_to(eqn: Eqn) -> bool:

@@ -1,12 +1,28 @@
-"""Primitives that only move elements, as maps from the result's axes to the operand's."""
+"""Rules that say which axes of a primitive's operands are which of its result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from cliffless.compat.jaxprs import Eqn, Var
 from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.indexing import indexing_of
 
 Shape: TypeAlias = tuple[int, ...]
+
+
+class Link(NamedTuple):
+    """One operand's axes, each with the result's axis that it becomes.
+
+    Attributes:
+        kept: Where the two have one size, a position of the result needs only that position.
+        shifted: A position may need any other.
+        spreads: The operand serves every position along the result's remaining axes.
+    """
+
+    operand: int
+    kept: Mapping[int, int]
+    shifted: Mapping[int, int] = {}
+    spreads: bool = False
 
 
 class Source(NamedTuple):
@@ -18,11 +34,6 @@ class Source(NamedTuple):
 
 
 AxisMap: TypeAlias = tuple[Source, ...]  # one per axis of the operand
-
-
-def axis_map(eqn: Eqn, output: Var) -> AxisMap | None:
-    """For a primitive in `MAPPED`. None for a reshape that merges or splits axes."""
-    return _MAPS[eqn.primitive.name](eqn, output, **eqn.params)
 
 
 def broadcast_map(operand: Shape, result: Shape, axes: Sequence[int] | None = None) -> AxisMap:
@@ -53,7 +64,7 @@ def reshape_groups(eqn: Eqn) -> list[tuple[list[int], list[int]]] | None:
     return groups
 
 
-def _reshape(eqn: Eqn, _: Var, **__: Any) -> AxisMap | None:
+def of_reshape(eqn: Eqn, _: Var, **__: Any) -> AxisMap | None:
     groups = reshape_groups(eqn)
     if groups is None or any(len(before) + len(after) > 2 for before, after in groups):
         return None
@@ -61,43 +72,99 @@ def _reshape(eqn: Eqn, _: Var, **__: Any) -> AxisMap | None:
     return tuple(Source(moved.get(axis)) for axis in range(len(shape_of(eqn.invars[0]))))
 
 
-def _broadcast(eqn: Eqn, output: Var, broadcast_dimensions: Shape, **_: Any) -> AxisMap:
+def of_broadcast(eqn: Eqn, output: Var, broadcast_dimensions: Shape, **_: Any) -> AxisMap:
     return broadcast_map(shape_of(eqn.invars[0]), shape_of(output), broadcast_dimensions)
 
 
-def _transpose(_: Eqn, __: Var, permutation: Shape) -> AxisMap:
+def of_transpose(_: Eqn, __: Var, permutation: Shape) -> AxisMap:
     return tuple(Source(list(permutation).index(axis)) for axis in range(len(permutation)))
 
 
-def _rev(_: Eqn, output: Var, dimensions: Shape) -> AxisMap:
+def of_reversal(_: Eqn, output: Var, dimensions: Shape) -> AxisMap:
     sizes = enumerate(shape_of(output))
     return tuple(Source(a, size - 1, -1) if a in dimensions else Source(a) for a, size in sizes)
 
 
-def _slice(_: Eqn, __: Var, start_indices: Shape, strides: Any, **___: Any) -> AxisMap:
+def of_slice(_: Eqn, __: Var, start_indices: Shape, strides: Any, **___: Any) -> AxisMap:
     pairs = enumerate(zip(start_indices, strides or [1] * len(start_indices), strict=True))
     return tuple(Source(axis, int(start), int(step)) for axis, (start, step) in pairs)
 
 
-def _split(eqn: Eqn, output: Var, sizes: Shape, axis: int) -> AxisMap:
+def of_split(eqn: Eqn, output: Var, sizes: Shape, axis: int) -> AxisMap:
     start = int(sum(sizes[: eqn.outvars.index(output)]))
     return tuple(Source(a, start if a == axis else 0) for a in range(len(shape_of(output))))
 
 
-def _unstack(eqn: Eqn, output: Var, axis: int) -> AxisMap:
+def of_unstack(eqn: Eqn, output: Var, axis: int) -> AxisMap:
     kept = [Source(a) for a in range(len(shape_of(output)))]
     return (*kept[:axis], Source(None, eqn.outvars.index(output)), *kept[axis:])
 
 
-_MAPS: dict[str, Callable[..., AxisMap | None]] = {
-    "broadcast_in_dim": _broadcast,
-    "reshape": _reshape,
-    "squeeze": _reshape,
-    "transpose": _transpose,
-    "rev": _rev,
-    "slice": _slice,
-    "split": _split,
-    "unstack": _unstack,
-}
+def viewed(view: Eqn, sources: AxisMap | None) -> Iterator[Link]:
+    if sources is None:
+        groups = reshape_groups(view) or ()
+        yield Link(0, {old[0]: new[0] for old, new in groups if len(old) == len(new) == 1})
+        return
+    moved = {axis: source.axis for axis, source in enumerate(sources) if source.axis is not None}
+    kept = {axis: target for axis, target in moved.items() if sources[axis][1:] == (0, 1)}
+    shifted = {axis: target for axis, target in moved.items() if axis not in kept}
+    yield Link(0, kept, shifted, spreads=view.primitive.name == "broadcast_in_dim")
 
-MAPPED = frozenset(_MAPS)
+
+def _in_place(operand: int, rank: int, shifted: Iterable[int] = (), spreads: bool = False) -> Link:
+    moving = {axis: axis for axis in shifted}
+    return Link(operand, {a: a for a in range(rank) if a not in moving}, moving, spreads)
+
+
+def aligned(eqn: Eqn, result: Var) -> Iterator[Link]:
+    """Operands are scalars or of the result's rank, but for a bitcast to another width."""
+    rank = len(shape_of(result))
+    for position, own in enumerate(len(shape_of(operand)) for operand in eqn.invars):
+        yield _in_place(position, min(own, rank), spreads=own in (0, rank))
+
+
+def leading(eqn: Eqn, result: Var) -> Iterator[Link]:
+    yield _in_place(0, min(len(shape_of(eqn.invars[0])), len(shape_of(result))))
+
+
+def concatenated(eqn: Eqn, result: Var) -> Iterator[Link]:
+    for position in range(len(eqn.invars)):
+        yield _in_place(position, len(shape_of(result)), [eqn.params["dimension"]])
+
+
+def stacked(eqn: Eqn, result: Var) -> Iterator[Link]:
+    others = [axis for axis in range(len(shape_of(result))) if axis != eqn.params["axis"]]
+    return (Link(position, dict(enumerate(others))) for position in range(len(eqn.invars)))
+
+
+def padded(eqn: Eqn, _: Var) -> Iterator[Link]:
+    widths = eqn.params["padding_config"]
+    yield _in_place(0, len(widths), (axis for axis, each in enumerate(widths) if any(each)))
+
+
+def accumulated(eqn: Eqn, result: Var) -> Iterator[Link]:
+    yield _in_place(0, len(shape_of(result)), [eqn.params["axis"]])
+
+
+def reduced(eqn: Eqn, _: Var) -> Iterator[Link]:
+    kept = (a for a in range(len(shape_of(eqn.invars[0]))) if a not in eqn.params["axes"])
+    yield Link(0, {axis: target for target, axis in enumerate(kept)})
+
+
+def contracted(product: Eqn, _: Var) -> Iterator[Link]:
+    numbers = product.params["dimension_numbers"]
+    position = len(numbers[1][0])
+    for side, (factor, summed, batch) in enumerate(zip(product.invars, *numbers, strict=True)):
+        free = [a for a in range(len(shape_of(factor))) if a not in (*summed, *batch)]
+        kept = {int(axis): target for target, axis in enumerate(batch)}
+        yield Link(side, kept | {a: position + i for i, a in enumerate(free)}, spreads=True)
+        position += len(free)
+
+
+def windowed(eqn: Eqn, _: Var) -> Iterator[Link]:
+    """Of a gather. For a scatter, the links lead to its updates in place of its result."""
+    access = indexing_of(eqn)
+    batch = {axis: access.index_axes[partner] for axis, partner in access.batching.items()}
+    # Many positions may read one table at their own indices, but may not write to it.
+    yield Link(0, access.window_axes | batch, spreads=eqn.primitive.name == "gather")
+    yield Link(1, dict(enumerate(access.index_axes)), spreads=True)

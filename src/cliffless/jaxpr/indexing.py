@@ -6,7 +6,6 @@ import jax
 
 from cliffless.compat.jaxprs import Atom, Eqn
 from cliffless.jaxpr.atoms import shape_of
-from cliffless.jaxpr.values import Values
 
 
 @dataclass(frozen=True)
@@ -30,26 +29,6 @@ class Indexing:
     window_axes: dict[int, int]
     index_axes: tuple[int, ...]
     drops: bool
-
-    def component(self, axis: int, values: Values) -> Atom:
-        """The part of the indices that holds the starts along `axis`, or failing that all."""
-        eqn, last = values.producer(self.indices), len(self.index_axes)
-        is_joined = eqn and eqn.primitive.name == "concatenate" and eqn.params["dimension"] == last
-        if eqn and is_joined and [shape_of(x)[-1] for x in eqn.invars] == [1] * len(self.indexed):
-            return eqn.invars[self.indexed.index(axis)]
-        return self.indices
-
-    def paired(self, values: Values) -> dict[int, int]:
-        """`batching`, and also the axes that an iota joined to the indices runs along."""
-        pairs, sizes = dict(self.batching), shape_of(self.indices)
-        for axis in self.indexed:
-            starts = self.component(axis, values)
-            along = values.counts_along(starts) if shape_of(starts)[-1] == 1 else None
-            if along is not None and along not in pairs.values():
-                is_whole = sizes[along] == shape_of(self.operand)[axis]
-                if is_whole and self.window[axis] == 1 and along < len(self.index_axes):
-                    pairs[axis] = along
-        return pairs
 
 
 def indexing_of(eqn: Eqn) -> Indexing:

@@ -1,62 +1,56 @@
-"""Families of primitives, by name: the objects differ between JAX versions."""
+"""Questions about one equation that its `Op` and its parameters answer together."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from jax.lax import Precision
 from jax.sharding import Sharding
 
 from cliffless.compat.jaxprs import Eqn, Jaxpr, aval_of
-from cliffless.jaxpr.atoms import is_array
-
-# Each returns its operand.
-IDENTITIES = frozenset({"copy", "name", "pvary", "stage", "stop_gradient"})
-
-ARITHMETIC = frozenset(
-    {"add", "add_any", "sub", "mul", "fma", "fmuladd", "neg", "abs", "sign", "max", "min", "clamp"}
-    | {"square", "one_minus_square", "integer_pow", "floor", "ceil", "round", "is_finite"}
-    | {"eq", "ne", "lt", "le", "gt", "ge", "select_n", "and", "or", "xor", "not"}
-    | {"shift_left", "shift_right_arithmetic", "shift_right_logical", "population_count", "clz"}
-    | {"convert_element_type", "bitcast_convert_type"}
-)
-MATHS = frozenset(
-    {"div", "rem", "pow", "sqrt", "rsqrt", "cbrt", "erf", "erfc", "erf_inv", "lgamma", "digamma"}
-    | {"exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "sin", "cos", "tan"}
-    | {"asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
-)
-ELEMENTWISE = IDENTITIES | ARITHMETIC | MATHS
-
-# Each output element is one element of the first operand.
-VIEWS = frozenset(
-    {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev"}
-    | {"slice", "dynamic_slice", "split", "unstack"}
-)
-
-# Primitives that run one jaxpr once, on their operands, with the parameter that holds it.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+from cliffless.jaxpr.atoms import bytes_of, is_array, shape_of, size_of
+from cliffless.jaxpr.axes import contracted
+from cliffless.jaxpr.ops import Kind, op_of
 
 
-# Pallas's kernels, with the parameter that holds their jaxpr or jaxprs.
-PALLAS_KERNELS = {"pallas_call": "jaxpr", "core_map": "jaxpr", "mpmd_map": "jaxprs"}
-
-
-def kernel_jaxprs(kernel: Eqn) -> tuple[Jaxpr, ...]:
-    held = kernel.params[PALLAS_KERNELS[kernel.primitive.name]]
-    return held if isinstance(held, tuple) else (held,)
+def bodies_of(eqn: Eqn) -> tuple[Jaxpr, ...]:
+    """The jaxprs that its `Op` says that it runs."""
+    held = (eqn.params.get(parameter, ()) for parameter in op_of(eqn).bodies)
+    return tuple(body for each in held for body in (each if isinstance(each, tuple) else (each,)))
 
 
 def called_jaxpr(eqn: Eqn) -> Jaxpr | None:
     """The body of a call that could be inlined: one that does not also place its data."""
-    if eqn.primitive.name not in CALLS:
+    if (op := op_of(eqn)).kind is not Kind.CALL:
         return None
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
     if any(isinstance(sharding, Sharding) for sharding in shardings):
         return None
-    return eqn.params[CALLS[eqn.primitive.name]]
+    return eqn.params[op.bodies[0]]
+
+
+class Sides(NamedTuple):
+    """Each of `short` × `long` results sums `terms`. `matrix_bytes` is the larger factor's."""
+
+    terms: int
+    short: int
+    long: int
+    matrix_bytes: int
+
+
+def sides_of(product: Eqn) -> Sides:
+    shape = shape_of(product.invars[0])
+    terms, count = (
+        max(1, math.prod(shape[axis] for axis in axes[0]))
+        for axes in product.params["dimension_numbers"]
+    )
+    short, long = sorted(size_of(factor) // (terms * count) for factor in product.invars)
+    return Sides(terms, short, long, max(map(bytes_of, product.invars)) // count)
+
+
+def factor_axes(product: Eqn) -> list[Mapping[int, int]]:
+    """For each operand, the result's axis for each of its own that is not summed over."""
+    return [link.kept for link in contracted(product, product.outvars[0])]
 
 
 def has_plain_precision(product: Eqn) -> bool:

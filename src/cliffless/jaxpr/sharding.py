@@ -5,7 +5,7 @@ the arguments' shardings forward, and takes every axis to be split where it has 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
 from cliffless.jaxpr.atoms import shape_of
-from cliffless.jaxpr.axes import reshape_groups
-from cliffless.jaxpr.indexing import indexing_of
-from cliffless.jaxpr.primitives import ELEMENTWISE, called_jaxpr
+from cliffless.jaxpr.axes import Link, reshape_groups
+from cliffless.jaxpr.ops import op_of
+from cliffless.jaxpr.primitives import called_jaxpr
 
 WOULD_GATHER = (
     "the steps index an axis that may be sharded, which would gather it; "
@@ -136,17 +136,20 @@ class Splits:
             return list(map(Splits(called, inputs).placement, called.outvars))
         if not any(map(any, inputs)) and name not in _PLACES_DATA:
             return list(map(_whole, eqn.outvars))
-        if name in ELEMENTWISE or name in _KEEPS_AXES:
-            return [_merged(inputs, len(shape_of(var))) for var in eqn.outvars]
-        if name in _AXIS_MAPS:
-            origins = _AXIS_MAPS[name](eqn, **eqn.params)
-            return [tuple(o and inputs[o[0]][o[1]] for o in origins)] * len(eqn.outvars)
-        if name == "gather" and not any(inputs[0]) and not inputs[1][-1]:
-            by_axis = dict(zip(indexing_of(eqn).index_axes, inputs[1], strict=False))
-            return [tuple(map(by_axis.get, range(len(shape_of(eqn.outvars[0])))))]
-        if name == "reshape" and (reshaped := _reshaped(eqn, inputs[0])) is not None:
-            return [reshaped]
+        if name == "reshape":
+            return [_reshaped(eqn, inputs[0]) or unknown_split(eqn.outvars[0])]
+        is_looked_up_in_shards = name == "gather" and (any(inputs[0]) or inputs[1][-1])
+        if (links := op_of(eqn).axes) is not None and not is_looked_up_in_shards:
+            return [_followed(links(eqn, var), inputs, len(shape_of(var))) for var in eqn.outvars]
         return [unknown_split(var) for var in eqn.outvars]
+
+
+def _followed(links: Iterable[Link], inputs: Sequence[Placement], rank: int) -> Placement:
+    placements = []
+    for operand, kept, shifted, _ in links:
+        by_axis = {target: inputs[operand][axis] for axis, target in {**kept, **shifted}.items()}
+        placements.append(tuple(map(by_axis.get, range(rank))))
+    return _merged(placements, rank)
 
 
 def _reshaped(eqn: Eqn, operand: Placement) -> Placement | None:
@@ -176,40 +179,3 @@ def _indexed_axes(eqn: Eqn) -> Sequence[int]:
 
 
 _PLACES_DATA = {"jit", "reshard", "device_put", "shard_map", "scan", "while", "cond"}
-_KEEPS_AXES = {"slice", "dynamic_slice", "concatenate", "split", "rev", "pad", "cumsum"}
-
-# Per output axis, the operand and axis that it comes from.
-Origins = list[tuple[int, int] | None]
-
-
-def _remaining(eqn: Eqn, operand: int, removed: Sequence[int]) -> Origins:
-    rank = aval_of(eqn.invars[operand]).ndim
-    return [(operand, axis) for axis in range(rank) if axis not in removed]
-
-
-def _broadcast(eqn: Eqn, broadcast_dimensions: Sequence[int], **_: Any) -> Origins:
-    origin = {target: (0, axis) for axis, target in enumerate(broadcast_dimensions)}
-    return [origin.get(axis) for axis in range(aval_of(eqn.outvars[0]).ndim)]
-
-
-def _reduction(eqn: Eqn, axes: Sequence[int], **_: Any) -> Origins:
-    return _remaining(eqn, 0, axes)
-
-
-def _product(eqn: Eqn, dimension_numbers: Any, **_: Any) -> Origins:
-    (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
-    return [
-        *((0, axis) for axis in left_batch),
-        *_remaining(eqn, 0, (*left_summed, *left_batch)),
-        *_remaining(eqn, 1, (*right_summed, *right_batch)),
-    ]
-
-
-_AXIS_MAPS: dict[str, Any] = {
-    "broadcast_in_dim": _broadcast,
-    "dot_general": _product,
-    "transpose": lambda eqn, permutation, **_: [(0, axis) for axis in permutation],
-    "squeeze": lambda eqn, dimensions, **_: _remaining(eqn, 0, dimensions),
-    "unstack": lambda eqn, axis, **_: _remaining(eqn, 0, (axis,)),
-    **{f"reduce_{name}": _reduction for name in ("sum", "max", "min", "or", "and")},
-}

@@ -9,8 +9,8 @@ import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var, aval_of
 from cliffless.jaxpr.atoms import literal_value, shape_of, size_of
-from cliffless.jaxpr.axes import MAPPED, axis_map
-from cliffless.jaxpr.primitives import IDENTITIES
+from cliffless.jaxpr.indexing import Indexing
+from cliffless.jaxpr.ops import IDENTITIES, VIEWS, axis_map
 
 Bounds: TypeAlias = tuple[float, float]  # inclusive, and exact Python ints for an integer type
 
@@ -43,7 +43,7 @@ class Values:
         """The array of one entry that the atom is a broadcast of."""
         while size_of(atom) > 1:
             eqn = self.producer(atom)
-            if eqn is None or eqn.primitive.name not in MAPPED:
+            if eqn is None or eqn.primitive.name not in VIEWS:
                 return None
             atom = eqn.invars[0]
         return atom
@@ -66,7 +66,7 @@ class Values:
             return self._stored(atom)
         if atom not in self._constants and depth < _DEEPEST:
             eqn, value = self.producers[atom], None
-            if eqn.primitive.name in _FOLDS or eqn.primitive.name in MAPPED:
+            if eqn.primitive.name in _FOLDS or eqn.primitive.name in VIEWS:
                 operands = [self.constant(operand, depth + 1) for operand in eqn.invars]
                 if all(operand is not None for operand in operands):
                     value = _fold(eqn, atom, operands)
@@ -104,7 +104,7 @@ class Values:
             source = eqn.invars[name == "select_n"]
             if is_same and self.bounds(atom) == self.bounds(source):
                 return self.counts_along(source) if shape_of(source) == shape_of(atom) else None
-        if eqn and name in MAPPED and len(eqn.outvars) == 1:
+        if eqn and name in VIEWS and len(eqn.outvars) == 1:
             axis, sources = self.counts_along(eqn.invars[0]), axis_map(eqn, eqn.outvars[0])
             if axis is not None and sources is not None and sources[axis][1:] == (0, 1):
                 return sources[axis].axis
@@ -114,6 +114,26 @@ class Values:
         grids: tuple[np.ndarray, ...] = np.indices(value.shape, sparse=True)
         counts = (a for a, grid in enumerate(grids) if grid.size > 1 and (value == grid).all())
         return next(counts, None)
+
+    def starts_along(self, access: Indexing, axis: int) -> Atom:
+        """The part of the indices that holds the starts along `axis`, or failing that all."""
+        eqn, last = self.producer(access.indices), len(access.index_axes)
+        is_joined = eqn and eqn.primitive.name == "concatenate" and eqn.params["dimension"] == last
+        if eqn and is_joined and [shape_of(x)[-1] for x in eqn.invars] == [1] * len(access.indexed):
+            return eqn.invars[access.indexed.index(axis)]
+        return access.indices
+
+    def paired_axes(self, access: Indexing) -> dict[int, int]:
+        """`access.batching`, and also the axes that an iota joined to the indices runs along."""
+        pairs, sizes = dict(access.batching), shape_of(access.indices)
+        for axis in access.indexed:
+            starts = self.starts_along(access, axis)
+            along = self.counts_along(starts) if shape_of(starts)[-1] == 1 else None
+            if along is not None and along not in pairs.values():
+                is_whole = sizes[along] == shape_of(access.operand)[axis]
+                if is_whole and access.window[axis] == 1 and along < len(access.index_axes):
+                    pairs[axis] = along
+        return pairs
 
 
 def _fold(eqn: Eqn, output: Var, operands: list[Any]) -> Any:
@@ -203,7 +223,7 @@ def _sum(eqn: Eqn, x: Bounds) -> Bounds | None:
 
 
 _BOUNDS: dict[str, Callable[..., Bounds | None]] = {
-    **dict.fromkeys((*IDENTITIES, *MAPPED, "concatenate"), _hull),
+    **dict.fromkeys((*IDENTITIES, *VIEWS, "concatenate"), _hull),
     "iota": lambda eqn: (0, max(0, eqn.params["shape"][eqn.params["dimension"]] - 1)),
     "convert_element_type": _convert,
     "add": _corners(lambda a, b: a + b),

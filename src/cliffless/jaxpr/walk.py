@@ -12,7 +12,8 @@ from cliffless.jaxpr.atoms import shape_of
 from cliffless.jaxpr.calls import inlinable_body
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Finding
-from cliffless.jaxpr.primitives import CALLS
+from cliffless.jaxpr.ops import Kind, named, op_of
+from cliffless.jaxpr.primitives import bodies_of
 from cliffless.jaxpr.sharding import Placement, Splits, unknown_split
 from cliffless.jaxpr.sources import nearer_the_user, source_of
 
@@ -32,39 +33,20 @@ class Pass:
 
 _LONG_BODY = 120  # equations, at any depth
 
-# The parameters that hold what a primitive runs. Their names may differ between JAX's versions.
 # Any other primitive may restrict what its jaxprs hold, so it is not entered.
-_BODIES = {
-    **{name: (parameter,) for name, parameter in CALLS.items()},
-    "scan": ("jaxpr",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "cond": ("branches",),
-    "shard_map": ("jaxpr",),
-    "custom_linear_solve": (),
-    "custom_vmap_call": ("call",),
-    "custom_partitioning": ("call",),
-    "linear_call": ("callee",),
-    "remat_opt": ("fwd_jaxpr",),
-    "composite": ("jaxpr", "call_jaxpr"),
-    **dict.fromkeys(["compute_on", "xla_metadata_call", "custom_fusion", "fusible"], ("jaxpr",)),
-    **dict.fromkeys(["run_scoped", "run_state"], ("jaxpr",)),
-}
-# The last operands of these are their bodies' arguments.
-_PASS_OPERANDS_ON = {*CALLS, "scan", "while", "cond", "shard_map", "custom_vmap_call"}
+_ENTERED = named(Kind.CALL, Kind.LOOP, Kind.CONTROL, Kind.WRAPPER)
 
 
-def subjaxprs(eqn: Eqn) -> Iterator[Jaxpr]:
+def subjaxprs(eqn: Eqn) -> tuple[Jaxpr, ...]:
     """The jaxprs that it runs, and that passes may rewrite."""
     if eqn.primitive.name == "custom_linear_solve":
-        yield jaxprs.solver_of(eqn)[0]
-    for parameter in _BODIES.get(eqn.primitive.name, ()):
-        value = eqn.params.get(parameter, ())
-        yield from value if isinstance(value, tuple) else (value,)
+        return (jaxprs.solver_of(eqn)[0],)
+    return bodies_of(eqn) if eqn.primitive.name in _ENTERED else ()
 
 
 def held_jaxprs(eqn: Eqn) -> Iterator[Jaxpr]:
     """As `subjaxprs`, and for a primitive that passes do not enter, all in its parameters."""
-    if eqn.primitive.name in _BODIES:
+    if eqn.primitive.name in _ENTERED:
         yield from subjaxprs(eqn)
         return
     for value in eqn.params.values():
@@ -77,7 +59,7 @@ def is_entered(eqn: Eqn, context: Context) -> bool:
         return not context.partitioned
     if name == "compute_on":  # on an accelerator's host, the accelerator's forms are wrong
         return context.platform == "cpu" or eqn.params["compute_type"] == "device"
-    return name in _BODIES
+    return name in _ENTERED
 
 
 def apply_everywhere(
@@ -131,7 +113,7 @@ class _Walk:
 
 def _enter(eqn: Eqn, inner: Jaxpr, context: Context, splits: Splits | None) -> Context:
     primitive, tag = eqn.primitive.name, eqn.params.get("name")
-    is_loop = primitive in ("scan", "while")
+    is_loop = op_of(eqn).kind is Kind.LOOP
     if primitive == "shard_map" and jaxprs.is_fully_manual(eqn):
         splits = None
     return replace(
@@ -159,7 +141,7 @@ def _inner_split_axes(eqn: Eqn, inner: Jaxpr, splits: Splits) -> tuple[Placement
     name, operands = eqn.primitive.name, eqn.invars[len(eqn.invars) - len(inner.invars) :]
     if name == "custom_linear_solve":
         operands = jaxprs.solver_of(eqn)[1]
-    elif name not in _PASS_OPERANDS_ON or inner is eqn.params.get("cond_jaxpr"):
+    elif op_of(eqn).kind is Kind.WRAPPER or inner is eqn.params.get("cond_jaxpr"):
         return tuple(map(unknown_split, inner.invars))
     axes = []
     for outer, var in zip(operands, inner.invars, strict=True):  # a scan strips a leading axis

@@ -17,14 +17,13 @@ from cliffless.counting.kernels import with_pallas_marks
 from cliffless.jaxpr.atoms import bytes_of, shape_of
 from cliffless.jaxpr.context import platform_among, program_context
 from cliffless.jaxpr.findings import CliffWarning, Declined, DeviceLost, Finding
-from cliffless.jaxpr.primitives import PALLAS_KERNELS
+from cliffless.jaxpr.ops import ORDERING, PALLAS_KERNELS
 from cliffless.jaxpr.sources import UNKNOWN_SOURCE, source_of
 from cliffless.jaxpr.walk import Pass, apply_everywhere, held_jaxprs
 from cliffless.passes import PASS_NAMES, batched_slice, kernel, opt_out, reroll, select, small_ops
 from cliffless.passes.batched_slice.windows import COMBINERS
 from cliffless.passes.forms import FEWEST_STEPS
 from cliffless.passes.reroll.early import rolled_for_differentiation
-from cliffless.passes.select.orders import ORDERING
 
 _IN_ORDER = (
     Pass(reroll.run, reroll.enters),

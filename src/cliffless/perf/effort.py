@@ -9,31 +9,23 @@ import numpy as np
 
 from cliffless.compat.jaxprs import Eqn, Jaxpr, aval_of
 from cliffless.jaxpr.atoms import bytes_of, is_array, shape_of, size_of
-from cliffless.jaxpr.primitives import ELEMENTWISE, IDENTITIES, MATHS, VIEWS
+from cliffless.jaxpr.ops import ELEMENTWISE, IDENTITIES, MATHS, OPS, VIEWS, Kind, op_of
 from cliffless.jaxpr.walk import subjaxprs
 
 CYCLE_SECONDS = 0.35e-9
 VECTOR_BYTES = 32
 
-_HEAVY_CYCLES = {"div": 4, "sqrt": 6, "rsqrt": 10, "rem": 60, "sin": 16, "cos": 16}
-_MATHS_CYCLES, _SIMPLE_CYCLES = 10, 0.5
-_PER_LANE_CYCLES = 200  # XLA calls the C library for each lane of these
-_PER_LANE = {"acos", "asin", "atan", "atan2", "cbrt", "pow", "tan"}
-_PRODUCTS = {"dot_general", "conv_general_dilated"}
-_FUSIBLE = ELEMENTWISE | VIEWS | {"iota"}
+_SIMPLE = OPS["add"]
+_FUSIBLE = ELEMENTWISE | VIEWS | {"iota", "dynamic_slice"}
 
 
-def vector_cycles(op: str, dtype: np.dtype) -> float:
+def vector_cycles(name: str, dtype: np.dtype) -> float:
     """The throughput cost of one operation on one vector register."""
-    if op in VIEWS or op in IDENTITIES:
-        return 0
-    if op not in MATHS:
-        return _SIMPLE_CYCLES
-    if op in _PER_LANE:
-        return _PER_LANE_CYCLES
-    if op == "div" and dtype.kind in "iu":  # no vector instruction, like `rem`
-        op = "rem"
-    return _HEAVY_CYCLES.get(op, _MATHS_CYCLES) * (1.5 if dtype.itemsize == 8 else 1)
+    if name not in MATHS:
+        return 0 if name in VIEWS or name in IDENTITIES else _SIMPLE.cycles
+    if name == "div" and dtype.kind in "iu":  # no vector instruction, like `rem`
+        name = "rem"
+    return OPS[name].cycles * (1.5 if dtype.itemsize == 8 else 1)
 
 
 @dataclass(frozen=True)
@@ -93,5 +85,5 @@ def _effort(eqn: Eqn) -> Effort:
         summed = math.prod(
             shape_of(eqn.invars[0])[i] for i in eqn.params["dimension_numbers"][0][0]
         )
-        cycles += bytes_of(eqn.outvars[0]) * summed / VECTOR_BYTES * _SIMPLE_CYCLES
-    return Effort(1, launches=1, products=name in _PRODUCTS, cycles=cycles)
+        cycles += bytes_of(eqn.outvars[0]) * summed / VECTOR_BYTES * _SIMPLE.cycles
+    return Effort(1, launches=1, products=op_of(eqn).kind is Kind.PRODUCT, cycles=cycles)

@@ -7,9 +7,10 @@ from cliffless.compat.jaxprs import Jaxpr
 from cliffless.jaxpr import calls
 from cliffless.jaxpr.atoms import shape_of
 from cliffless.jaxpr.findings import Finding
+from cliffless.jaxpr.ops import ORDERING
 from cliffless.jaxpr.sources import source_of
 from cliffless.passes.select.links import SortedAxes
-from cliffless.passes.select.orders import ORDERING, Order, holds_a_sort, is_internal
+from cliffless.passes.select.orders import Order, holds_a_sort, is_internal
 
 _LONG_SORT = 1024  # elements
 

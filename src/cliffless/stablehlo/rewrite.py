@@ -19,8 +19,8 @@ from cliffless.counting.model.control import distinct_at_any_depth
 from cliffless.decompositions.expansions import LINEAR_ALGEBRA
 from cliffless.jaxpr.atoms import shape_of
 from cliffless.jaxpr.findings import Declined, Finding
+from cliffless.jaxpr.ops import ORDERING
 from cliffless.passes.pipeline import Pipeline
-from cliffless.passes.select.orders import ORDERING
 from cliffless.stablehlo import advice
 from cliffless.stablehlo.importer import Importer
 from cliffless.stablehlo.operations import (

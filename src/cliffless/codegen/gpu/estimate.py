@@ -8,7 +8,7 @@ from cliffless.codegen import ir
 from cliffless.codegen.gpu.layout import WARP, Layout
 from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
 from cliffless.codegen.llvm.tiles import Tile, axes_read, weighted
-from cliffless.jaxpr.primitives import MATHS
+from cliffless.jaxpr.ops import MATHS
 
 MEMORY_LATENCY = 600  # cycles
 

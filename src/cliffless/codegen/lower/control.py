@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cliffless.codegen import ir
 from cliffless.codegen.ir import Affine
-from cliffless.codegen.lower import counters, program, reductions, writes
+from cliffless.codegen.lower import counters, reductions, writes
 from cliffless.codegen.lower.fusion import is_on_demand, stored_in
 from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.memory import Memory
@@ -14,11 +14,12 @@ from cliffless.codegen.lower.program import Body, Branching, Loop, Update
 from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.jaxpr.atoms import identity_of
 from cliffless.jaxpr.dataflow import variables
+from cliffless.jaxpr.ops import Kind, named
 
 RULES: dict[str, Callable[[Memory, Eqn], None]] = {
-    **dict.fromkeys(program.REDUCTIONS, reductions.reduction),
-    **dict.fromkeys(program.SEARCHES, reductions.search),
-    **dict.fromkeys(program.RUNNING, reductions.running_total),
+    **dict.fromkeys(named(Kind.REDUCTION), reductions.reduction),
+    **dict.fromkeys(named(Kind.SEARCH), reductions.search),
+    **dict.fromkeys(named(Kind.CUMULATIVE), reductions.running_total),
     "dot_general": reductions.product,
     "concatenate": writes.join,
     "stack": writes.join,

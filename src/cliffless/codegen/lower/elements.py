@@ -15,8 +15,8 @@ from cliffless.codegen.lower.views import Index
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var, aval_of
 from cliffless.compat.kernel_call import name_as_written
 from cliffless.jaxpr.atoms import identity_of, is_array, literal_value, shape_of, size_of
-from cliffless.jaxpr.axes import MAPPED
 from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.ops import VIEWS
 
 Element = tuple[Atom, Index]
 Evaluation = Generator[Element, Any, Any]
@@ -118,7 +118,7 @@ class Elements:
 
     def _computed_element(self, eqn: Eqn, output: Var, index: Index) -> Evaluation:
         name = eqn.primitive.name
-        if name in MAPPED:
+        if name in VIEWS:
             return (yield eqn.invars[0], views.operand_index(eqn, output, index))
         if name == "dynamic_slice":
             operand, *starts = eqn.invars

@@ -26,7 +26,7 @@ from cliffless.codegen.llvm.scalar import EMITTERS, LIBRARY_FUNCTIONS
 from cliffless.codegen.lower import complexes
 from cliffless.compat.jaxprs import Eqn, aval_of
 from cliffless.jaxpr.findings import Declined
-from cliffless.jaxpr.primitives import IDENTITIES
+from cliffless.jaxpr.ops import IDENTITIES
 
 EXPANDED_POWERS = -1, 0, 1, 2, 3  # XLA expands them too
 

@@ -3,23 +3,22 @@
 import math
 from collections import defaultdict
 
-from cliffless.codegen.lower import elementwise, program
+from cliffless.codegen.lower import elementwise
 from cliffless.codegen.lower.lanes import Lanes
-from cliffless.codegen.lower.program import Body, Update, name_of
+from cliffless.codegen.lower.program import Body, Update, kind_of, name_of
 from cliffless.codegen.lower.stages import is_relabelling
 from cliffless.compat.jaxprs import Atom, Eqn, Var
-from cliffless.jaxpr.axes import MAPPED
 from cliffless.jaxpr.dataflow import variables
-from cliffless.jaxpr.primitives import IDENTITIES
+from cliffless.jaxpr.ops import IDENTITIES, JOINS, VIEWS, Kind
 
-_FREE = MAPPED | IDENTITIES | {"iota", "dynamic_slice", "random_wrap"}
+_FREE = VIEWS | IDENTITIES | {"iota", "dynamic_slice", "random_wrap"}
 _FEWEST_FUSED_TERMS = 64  # fewer are computed faster as one vector than term by term
 
 
 def is_on_demand(eqn: Eqn) -> bool:
     """Whether an element can be computed without the others."""
     name = eqn.primitive.name
-    is_known = name in elementwise.SUPPORTED or name in MAPPED or name in program.LOOKUPS
+    is_known = name in elementwise.SUPPORTED or name in VIEWS or kind_of(eqn) is Kind.LOOKUP
     return is_known and not is_relabelling(eqn)
 
 
@@ -47,8 +46,8 @@ def stored_in(body: Body, lanes: Lanes) -> set[Var]:
                 ways = {way if way is None else (way, node) for way in ways}
         elif (
             isinstance(node, Update)
-            or name in program.JOINS
-            or (name in program.REDUCTIONS and size(node.invars[0]) >= _FEWEST_FUSED_TERMS)
+            or name in JOINS
+            or (kind_of(node) is Kind.REDUCTION and size(node.invars[0]) >= _FEWEST_FUSED_TERMS)
         ):
             ways = {node}
         is_lookup = isinstance(node, Eqn) and is_on_demand(node)

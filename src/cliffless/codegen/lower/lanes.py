@@ -4,16 +4,16 @@ Axes of different arrays that always hold the same position are joined in a clas
 independent unless some operation reads or writes one of its positions for another.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from cliffless.codegen.ir import Axis
 from cliffless.codegen.lower import program
 from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update
-from cliffless.compat.jaxprs import Atom, Eqn, Var
+from cliffless.compat.jaxprs import Atom
 from cliffless.jaxpr.atoms import identity_of, shape_of, size_of
-from cliffless.jaxpr.axes import MAPPED, axis_map, reshape_groups
-from cliffless.jaxpr.indexing import indexing_of
+from cliffless.jaxpr.axes import windowed
+from cliffless.jaxpr.ops import op_of
 
 Pairs: TypeAlias = Iterable[tuple[int, int]]
 _MIXED = "mixed"
@@ -81,9 +81,9 @@ class Lanes:
             self._mix(result, set(range(len(after))) - set(linked.values()))
         self._arrays.update({identity_of(source): source, identity_of(result): result})
 
-    def _alike(self, source: Atom, result: Atom, but: Sequence[int] = (), shift: int = 0) -> None:
-        pairs = ((a, a + shift) for a in range(len(shape_of(source))) if a not in but)
-        self._link(source, result, pairs, spreads=not (but or shift))
+    def _alike(self, source: Atom, result: Atom, shift: int = 0) -> None:
+        pairs = ((a, a + shift) for a in range(len(shape_of(source))))
+        self._link(source, result, pairs, spreads=not shift)
 
     def _visit(self, node: Node) -> None:
         if isinstance(node, Loop):
@@ -103,67 +103,15 @@ class Lanes:
             for atom in (node.target, *(mask for mask, _ in node.masks)):
                 self._alike(atom, result)
             if node.eqn.primitive.name == "dynamic_update_slice":
-                self._window(node.eqn.invars[1], result)
+                self._link(node.eqn.invars[1], result, enumerate(range(len(shape_of(result)))))
             else:
-                self._indexed(node.eqn, result, node.eqn.invars[2])
+                (changed, indexed), data = windowed(node.eqn, result), node.eqn.invars[2]
+                self._link(result, data, changed.kept.items())
+                self._link(node.eqn.invars[1], data, indexed.kept.items(), spreads=True)
+        elif (links := op_of(node).axes) is None:
+            for atom in (*node.invars, *node.outvars):
+                self._mix(atom, range(len(shape_of(atom))))
         else:
             for result in node.outvars:
-                self._visit_eqn(node, result)
-
-    def _window(self, part: Atom, whole: Atom) -> None:
-        self._link(part, whole, ((a, a) for a in range(len(shape_of(whole)))))
-
-    def _indexed(self, eqn: Eqn, operand: Atom, data: Atom) -> None:
-        access = indexing_of(eqn)
-        pairs = {
-            **access.window_axes,
-            **{a: access.index_axes[i] for a, i in access.batching.items()},
-        }
-        # Lanes may read one table at their own indices, but may not write to it.
-        is_read = eqn.primitive.name == "gather"
-        self._link(operand, data, pairs.items(), spreads=is_read)
-        self._link(access.indices, data, enumerate(access.index_axes), spreads=True)
-
-    def _visit_eqn(self, eqn: Eqn, result: Var) -> None:
-        name, rank = eqn.primitive.name, len(shape_of(result))
-        if name in MAPPED:
-            self._link(
-                eqn.invars[0], result, _kept_axes(eqn, result), spreads=name == "broadcast_in_dim"
-            )
-        elif name in program.REDUCTIONS or name in program.SEARCHES:
-            kept = [a for a in range(len(shape_of(eqn.invars[0]))) if a not in eqn.params["axes"]]
-            self._link(eqn.invars[0], result, zip(kept, range(rank), strict=True))
-        elif name == "dot_general":
-            for factor, axes in zip(eqn.invars, program.factor_axes(eqn), strict=True):
-                self._link(factor, result, axes.items(), spreads=True)
-        elif name == "gather":
-            self._indexed(eqn, eqn.invars[0], result)
-        elif name == "dynamic_slice":
-            self._window(result, eqn.invars[0])
-        elif name == "stack":
-            pairs = [(a, a + (a >= eqn.params["axis"])) for a in range(rank - 1)]
-            for operand in eqn.invars:
-                self._link(operand, result, pairs)
-        elif name == "concatenate":
-            for operand in eqn.invars:
-                self._alike(operand, result, but=[eqn.params["dimension"]])
-        elif name == "pad":
-            padded = [a for a, widths in enumerate(eqn.params["padding_config"]) if any(widths)]
-            self._alike(eqn.invars[0], result, but=padded)
-        elif name in program.RUNNING:
-            self._alike(eqn.invars[0], result, but=[eqn.params["axis"]])
-        elif name in ("random_wrap", "random_unwrap"):
-            shared = min(rank, len(shape_of(eqn.invars[0])))
-            self._link(eqn.invars[0], result, ((a, a) for a in range(shared)))
-        else:
-            for operand in eqn.invars:
-                self._alike(operand, result)
-
-
-def _kept_axes(view: Eqn, result: Var) -> Pairs:
-    if (sources := axis_map(view, result)) is not None:
-        return [
-            (a, s.axis) for a, s in enumerate(sources) if s.axis is not None and s[1:] == (0, 1)
-        ]
-    groups = reshape_groups(view) or ()
-    return [(before[0], after[0]) for before, after in groups if len(before) == len(after) == 1]
+                for operand, kept, _, spreads in links(node, result):
+                    self._link(node.invars[operand], result, kept.items(), spreads=spreads)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from cliffless.codegen.lower import elementwise, program, tidying
+from cliffless.codegen.lower import elementwise, tidying
 from cliffless.codegen.lower.control import RULES
 from cliffless.codegen.lower.elements import unsupported
 from cliffless.codegen.lower.places import scalars_in
@@ -14,16 +14,16 @@ from cliffless.compat.tags import Tag
 from cliffless.decompositions import restatements
 from cliffless.decompositions.expansions import LINEAR_ALGEBRA, RANDOM, expansion
 from cliffless.jaxpr.atoms import identity_of, literal_value, shape_of
-from cliffless.jaxpr.axes import MAPPED
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import live_eqns
 from cliffless.jaxpr.findings import Declined
-from cliffless.jaxpr.primitives import IDENTITIES, called_jaxpr
+from cliffless.jaxpr.ops import IDENTITIES, VIEWS, Kind, named, op_of
+from cliffless.jaxpr.primitives import called_jaxpr
 from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.walk import subjaxprs
 
-_DIRECT = elementwise.SUPPORTED | MAPPED | program.LOOKUPS | RULES.keys()
-_REPLACED = {*IDENTITIES, *LINEAR_ALGEBRA, *RANDOM, *program.UPDATES, "platform_index"}
+_DIRECT = elementwise.SUPPORTED | VIEWS | named(Kind.LOOKUP) | RULES.keys()
+_REPLACED = {*IDENTITIES, *LINEAR_ALGEBRA, *RANDOM, *named(Kind.UPDATE), "platform_index"}
 _MOST_NODES = 6000
 TOO_LARGE = "the body is too large to compile quickly; write its repeated parts as inner loops"
 
@@ -112,13 +112,13 @@ class _Opener:
         new = eqn.replace(invars=list(operands), outvars=results)
         if name in ("scan", "while"):
             self._append(self._scan(Scan(new)) if name == "scan" else self._while(new))
-        elif name in program.UPDATES:
+        elif op_of(eqn).kind is Kind.UPDATE:
             if name == "scatter" and params["update_jaxpr"] is not None:
                 raise Declined(
                     "parameter",
                     "a scatter applies a function of its own; use `set`, `add` or the like",
                 )
-            self._append(Update(new, operands[0], results, program.UPDATES[name]))
+            self._append(Update(new, operands[0], results, op_of(eqn).combine))
         elif name not in _DIRECT:
             raise Declined("primitive", unsupported(eqn))
         elif any(isinstance(operand, Var) for operand in operands):

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from cliffless.compat.jaxprs import Atom, Eqn, Var
-from cliffless.jaxpr.atoms import shape_of
 from cliffless.jaxpr.dataflow import variables
+from cliffless.jaxpr.ops import Kind, op_of
 
 
 @dataclass(eq=False)
@@ -89,23 +89,14 @@ class Update(_Pure):
 
 Node: TypeAlias = Eqn | Loop | Branching | Update
 
-UPDATES = {
-    "dynamic_update_slice": None,
-    "scatter": None,
-    **{f"scatter-{op}": op for op in ("add", "sub", "mul", "min", "max")},
-}
-REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul"} | {
-    f"reduce_{op}": op for op in ("max", "min", "and", "or", "xor")
-}
-SEARCHES = {"argmax": "gt", "argmin": "lt"}
-RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
-JOINS = frozenset({"concatenate", "stack", "pad"})
-LOOKUPS = frozenset({"iota", "dynamic_slice", "gather", "random_wrap", "random_unwrap"})
-
 
 def name_of(node: Node | None) -> str:
     """The primitive, for a node that is an equation."""
     return node.primitive.name if isinstance(node, Eqn) else ""
+
+
+def kind_of(node: Node | None) -> Kind | None:
+    return op_of(node).kind if isinstance(node, Eqn) else None
 
 
 def every_node(nodes: Sequence[Node]) -> Iterator[Node]:
@@ -113,16 +104,3 @@ def every_node(nodes: Sequence[Node]) -> Iterator[Node]:
         yield node
         for body in node.bodies if isinstance(node, Loop | Branching) else ():
             yield from every_node(body.nodes)
-
-
-def factor_axes(product: Eqn) -> list[dict[int, int]]:
-    """For each operand, the result's axis for each of its own that is not summed over."""
-    maps, numbers = [], product.params["dimension_numbers"]
-    position = len(numbers[1][0])
-    for factor, summed, batch in zip(product.invars, *numbers, strict=True):
-        free = [a for a in range(len(shape_of(factor))) if a not in (*summed, *batch)]
-        maps.append(
-            {int(a): i for i, a in enumerate(batch)} | {a: position + i for i, a in enumerate(free)}
-        )
-        position += len(free)
-    return maps

@@ -9,7 +9,7 @@ import numpy as np
 
 from cliffless.codegen import ir
 from cliffless.codegen.ir import Affine, Constant, Item
-from cliffless.codegen.lower import elementwise, program
+from cliffless.codegen.lower import elementwise
 from cliffless.codegen.lower.memory import Memory
 from cliffless.codegen.lower.places import Place, strides_of
 from cliffless.codegen.lower.stages import MOST_UNROLLED_TERMS, StageWriter
@@ -17,7 +17,8 @@ from cliffless.codegen.lower.views import Index, Shape
 from cliffless.compat.jaxprs import Eqn, Var, aval_of
 from cliffless.jaxpr.atoms import shape_of
 from cliffless.jaxpr.findings import Declined
-from cliffless.jaxpr.primitives import has_plain_precision
+from cliffless.jaxpr.ops import op_of
+from cliffless.jaxpr.primitives import factor_axes, has_plain_precision
 
 # Summed one by one, more terms than these would have a larger error than XLA's trees have.
 LONGEST_CHAIN, _LONGEST_RUNNING_TOTAL = 512, 256
@@ -25,6 +26,10 @@ LONG_SUM = "a sum is so long that XLA is both faster and more accurate"
 _PARTIAL_TOTALS, _PARTIAL_TOTALS_OF_ONE = 8, 32
 
 Term = Callable[[StageWriter, Index, Index], Item]
+
+
+def _combiner(eqn: Eqn) -> str:
+    return op_of(eqn).combine or "add"
 
 
 def _accumulator(var: Var) -> np.dtype:
@@ -134,7 +139,7 @@ def reduction(memory: Memory, eqn: Eqn) -> None:
         return writer.do.convert(item, _accumulator(result))
 
     is_last = bool(axes) and math.prod(shape[axes[-1] + 1 :]) == 1
-    op = program.REDUCTIONS[eqn.primitive.name]
+    op = _combiner(eqn)
     _reduce(memory, result, op, tuple(shape[axis] for axis in axes), term, is_last)
 
 
@@ -142,7 +147,7 @@ def product(memory: Memory, eqn: Eqn) -> None:
     if not has_plain_precision(eqn):
         raise Declined("parameter", "a product names its algorithm")
     (result,), summed = eqn.outvars, eqn.params["dimension_numbers"][0]
-    factors = list(zip(eqn.invars, program.factor_axes(eqn), summed, strict=True))
+    factors = list(zip(eqn.invars, factor_axes(eqn), summed, strict=True))
     shape = memory.lanes.own_shape(result)
 
     def term(writer: StageWriter, index: Index, at: Index) -> Item:
@@ -172,7 +177,7 @@ def search(memory: Memory, eqn: Eqn) -> None:
 
         def compare(at: Index, best: Item, where: Item) -> list[Item]:
             new = writer.evaluate(operand, _merged(index, axes, (at[0] + 1,)))
-            wins = do(program.SEARCHES[eqn.primitive.name], new, best)
+            wins = do(_combiner(eqn), new, best)
             if new.dtype in ir.FLOATS:
                 wins = do("or", wins, do("and", do("ne", new, new), do("eq", best, best)))
             here = do.convert(writer.position(at[0] + 1), dtype)
@@ -187,7 +192,7 @@ def search(memory: Memory, eqn: Eqn) -> None:
 
 def running_total(memory: Memory, eqn: Eqn) -> None:
     (operand,), (result,), axis = eqn.invars, eqn.outvars, eqn.params["axis"]
-    op, length = program.RUNNING[eqn.primitive.name], shape_of(result)[axis]
+    op, length = _combiner(eqn), shape_of(result)[axis]
     place, dtype = memory.allocate(result), _accumulator(result)
     if op in ("add", "mul") and dtype.kind in "fc" and length > _LONGEST_RUNNING_TOTAL:
         raise Declined("accuracy", "a cumulative sum is so long that XLA's is more accurate")

@@ -16,9 +16,9 @@ from cliffless.codegen.lower.places import Place, scalars_in
 from cliffless.codegen.lower.views import Index, Shape
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var, aval_of
 from cliffless.jaxpr.atoms import literal_value, shape_of, size_of
-from cliffless.jaxpr.axes import axis_map
 from cliffless.jaxpr.findings import Declined
 from cliffless.jaxpr.indexing import Indexing, indexing_of
+from cliffless.jaxpr.ops import axis_map
 
 MOST_UNROLLED_TERMS = 8
 

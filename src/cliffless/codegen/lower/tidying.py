@@ -6,13 +6,12 @@ from dataclasses import replace
 from jax import lax
 
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER
-from cliffless.codegen.lower import program
 from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update, name_of
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, ShapedArray, Var, aval_of, index_literal
 from cliffless.jaxpr.atoms import literal_value, shape_of, size_of
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.dataflow import in_dependency_order, live_eqns, use_counts, variables
-from cliffless.jaxpr.products import sides_of
+from cliffless.jaxpr.primitives import factor_axes, sides_of
 
 _FEWEST_READS_OF_A_COPY = 4
 _STREAMED_BYTES = 2**16  # of a matrix that no first-level cache holds
@@ -139,7 +138,7 @@ def _factor_along_rows(eqn: Eqn, varying: set[Var]) -> tuple[int, int] | None:
     last = max(axis for axis, size in enumerate(shape_of(eqn.outvars[0])) if size > 1)
     if last < len(batch[0]):
         return None
-    places = enumerate(program.factor_axes(eqn))
+    places = enumerate(factor_axes(eqn))
     side, own = next((i, a) for i, axes in places for a, b in axes.items() if b == last)
     factor = eqn.invars[side]
     reads = size_of(eqn.outvars[0]) * math.prod(shape_of(factor)[a] for a in summed[side])

@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from cliffless.codegen.ir import Affine
 from cliffless.compat.jaxprs import Eqn, Var
-from cliffless.jaxpr.axes import axis_map
 from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.ops import axis_map
 
 Index: TypeAlias = tuple[Affine, ...]
 Shape: TypeAlias = tuple[int, ...]

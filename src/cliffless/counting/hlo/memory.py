@@ -8,10 +8,11 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cliffless.counting.hlo.arithmetic import BOOKKEEPING, ELEMENTWISE
+from cliffless.counting.hlo.arithmetic import BOOKKEEPING
 from cliffless.counting.hlo.module import Computation, Instruction, Module
 from cliffless.counting.hlo.traffic import updated_operands
 from cliffless.counting.tree import inside_out
+from cliffless.jaxpr.ops import ELEMENTWISE
 
 _PASS_ON = {"tuple", "bitcast", "opt-barrier", "add-dependency", "domain", "while"}
 _RUNS_A_BODY = {"while", "conditional", "call", "async-start"}

@@ -15,7 +15,7 @@ from cliffless.counting.hlo.module import Computation, Instruction, Module
 from cliffless.counting.hlo.traffic import by_operand, bytes_accessed
 from cliffless.counting.iterations import trips_of
 from cliffless.counting.marks import Mark
-from cliffless.counting.tree import RECOMPUTATION, Body, Op
+from cliffless.counting.tree import RECOMPUTATION, Body, Entry
 from cliffless.jaxpr.work import Work
 
 _RUN_BODIES = {"while", "conditional", "call", "async-start"}
@@ -39,7 +39,7 @@ def operation_name(op: Instruction) -> str:
     return op.target or op.opcode
 
 
-_OUTSIDE = Op("")
+_OUTSIDE = Entry("")
 
 
 class _Reader:
@@ -50,7 +50,7 @@ class _Reader:
         # Until the compiler inlines a function, the scopes in it are relative to its caller's.
         self._relative_scopes = module is not None and not module.is_scheduled
         self._functions: dict[tuple[object, ...], Body] = {}
-        self._unread: list[tuple[Body, Sequence[Computation], trips.Frame | None, Op]] = []
+        self._unread: list[tuple[Body, Sequence[Computation], trips.Frame | None, Entry]] = []
 
     def whole(self, entry: Computation) -> Body:
         """Without recursion, since calls may be nested deeper than Python's stack."""
@@ -64,12 +64,12 @@ class _Reader:
                 body.ops = [op for op in body.ops if RECOMPUTATION not in op.scope]
         return root
 
-    def _body(self, parts: Sequence[Computation], frame: trips.Frame | None, caller: Op) -> Body:
+    def _body(self, parts: Sequence[Computation], frame: trips.Frame | None, caller: Entry) -> Body:
         """It is filled in later."""
         self._unread.append((body := Body(), parts, frame, caller))
         return body
 
-    def fused(self, fusion: Instruction, caller: Op) -> list[Op]:
+    def fused(self, fusion: Instruction, caller: Entry) -> list[Entry]:
         ops, outer = [], self._bare(fusion, caller)
         for instruction in fusion.called[0].instructions:
             if instruction.opcode == "fusion":
@@ -78,7 +78,9 @@ class _Reader:
                 ops.append(self._leaf(instruction, outer))
         return ops
 
-    def _ops(self, instruction: Instruction, frame: trips.Frame | None, caller: Op) -> list[Op]:
+    def _ops(
+        self, instruction: Instruction, frame: trips.Frame | None, caller: Entry
+    ) -> list[Entry]:
         if instruction.opcode in _RUN_BODIES or _is_offloaded(instruction):
             return [self._control_flow(instruction, frame, caller)]
         ops = self._work(instruction, caller)
@@ -86,23 +88,23 @@ class _Reader:
             ops[-1].details = by_operand(instruction)
         return ops
 
-    def _work(self, instruction: Instruction, caller: Op) -> list[Op]:
+    def _work(self, instruction: Instruction, caller: Entry) -> list[Entry]:
         if instruction.opcode == "fusion":
             ops = self.fused(instruction, caller)
             heaviest = _heaviest(ops, instruction)
             moved = Work(bytes_accessed=bytes_accessed(instruction))
-            return [*ops, Op(heaviest.name, moved, heaviest.scope, heaviest.source)]
+            return [*ops, Entry(heaviest.name, moved, heaviest.scope, heaviest.source)]
         op = self._leaf(instruction, caller)
         if op.work is None and op.mark and op.mark.bytes_accessed is not None:
             return [op]
         if op.work is None:  # a call has to read its operands and write its results, at the least
             moved = Work(bytes_accessed=bytes_accessed(instruction))
-            return [op, Op(op.name, moved, op.scope, op.source)]
+            return [op, Entry(op.name, moved, op.scope, op.source)]
         if not op.is_call:
             op.work += Work(bytes_accessed=bytes_accessed(instruction))
         return [op]
 
-    def _control_flow(self, at: Instruction, frame: trips.Frame | None, caller: Op) -> Op:
+    def _control_flow(self, at: Instruction, frame: trips.Frame | None, caller: Entry) -> Entry:
         op = self._bare(at, caller)
         op.mark = None  # it is also on the operation inside that it was meant for
         around = replace(op, scope=caller.scope) if self._relative_scopes else op
@@ -127,7 +129,7 @@ class _Reader:
             op.trips = self._shards if function.name.startswith(_MANUAL_BODY) else 1
         return op
 
-    def _leaf(self, instruction: Instruction, caller: Op) -> Op:
+    def _leaf(self, instruction: Instruction, caller: Entry) -> Entry:
         op = self._bare(instruction, caller)
         if instruction.opcode == "custom-call":
             op.name, op.is_call = instruction.target, True
@@ -136,12 +138,12 @@ class _Reader:
             op.work = arithmetic(instruction, textbook=self._textbook)
         return op
 
-    def _bare(self, instruction: Instruction, caller: Op) -> Op:
+    def _bare(self, instruction: Instruction, caller: Entry) -> Entry:
         """Without its work. What the compiler added belongs to whatever it is inside."""
         scope = instruction.scope.rpartition("/")[0]
         if self._relative_scopes:
             scope = "/".join(filter(None, (caller.scope, scope)))
-        return Op(
+        return Entry(
             instruction.opcode,
             scope=scope or caller.scope,
             source=instruction.source or caller.source,
@@ -161,11 +163,11 @@ def _call(op: Instruction, textbook: bool) -> Call:
     return Call(op.target, operands, op.results, config, textbook, op)
 
 
-def _heaviest(ops: list[Op], fusion: Instruction) -> Op:
-    def weight(op: Op) -> float:
+def _heaviest(ops: list[Entry], fusion: Instruction) -> Entry:
+    def weight(op: Entry) -> float:
         return op.work.flops + op.work.transcendentals if op.work else 0
 
-    return max(reversed(ops), key=weight, default=Op(fusion.opcode))
+    return max(reversed(ops), key=weight, default=Entry(fusion.opcode))
 
 
 def _parse_config(text: str) -> Mapping[str, Any]:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cliffless.compat.jaxprs import Eqn, Jaxpr, is_jaxpr
-from cliffless.jaxpr.primitives import PALLAS_KERNELS, kernel_jaxprs
+from cliffless.jaxpr.ops import PALLAS_KERNELS
+from cliffless.jaxpr.primitives import bodies_of
 
 # These hold a jaxpr that combines two scalars.
 _REDUCTIONS = {"reduce", "reduce_window"}
@@ -36,7 +37,7 @@ def runs_of(eqn: Eqn, platform: str | None = None) -> Runs | None:
         branches = _branches_for(platform, params["branches"], params.get("branches_platforms"))
         return Runs(branches, is_choice=len(branches) > 1)
     if name in PALLAS_KERNELS:
-        return Runs(kernel_jaxprs(eqn), _static(*_grid(eqn)), is_loop=True)
+        return Runs(bodies_of(eqn), _static(*_grid(eqn)), is_loop=True)
     if name == "shard_map":
         shards = math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
         return Runs((params["jaxpr"],), shards)

@@ -13,13 +13,15 @@ from cliffless.counting.hlo import reader as hlo_reader
 from cliffless.counting.hlo.module import read_module
 from cliffless.counting.iterations import trips_of
 from cliffless.counting.marks import ATTRIBUTE, Mark
-from cliffless.counting.model import primitives, trips
+from cliffless.counting.model import trips
 from cliffless.counting.model.control import Runs, runs_of
 from cliffless.counting.tally import tally
-from cliffless.counting.tree import RECOMPUTATION, Body, Op
+from cliffless.counting.tree import RECOMPUTATION, Body, Entry
+from cliffless.jaxpr import ops
+from cliffless.jaxpr.arithmetic import convolution
 from cliffless.jaxpr.atoms import is_array, shape_of, size_of
 from cliffless.jaxpr.compare import Structure
-from cliffless.jaxpr.primitives import PALLAS_KERNELS
+from cliffless.jaxpr.ops import PALLAS_KERNELS
 from cliffless.jaxpr.work import NOTHING, Shape, Work
 
 CALLBACKS = {"pure_callback", "io_callback"}
@@ -30,7 +32,7 @@ def read_tree(eqns: Iterable[Eqn], platform: str | None, around: Jaxpr | None = 
 
     The bounds of loops are looked for in `around`, the jaxpr that the equations are from.
     """
-    return _Reader(platform).body(eqns, Op(""), None if around is None else trips.Frame(around))
+    return _Reader(platform).body(eqns, Entry(""), None if around is None else trips.Frame(around))
 
 
 def mark_of(eqn: Eqn) -> Mark | None:
@@ -62,28 +64,30 @@ class _Reader:
         self._forward: Counter[Hashable] = Counter()
         self._loops_and_calls = 0
 
-    def body(self, eqns: Iterable[Eqn], caller: Op, frame: trips.Frame | None) -> Body:
-        ops, forward, again = [], Counter[Hashable](), Counter[Hashable]()
+    def body(self, eqns: Iterable[Eqn], caller: Entry, frame: trips.Frame | None) -> Body:
+        kept, forward, again = [], Counter[Hashable](), Counter[Hashable]()
         for eqn in eqns:
             op = self._op(eqn, caller, frame)
             is_recomputed = RECOMPUTATION in op.scope
-            if primitives.is_elementwise(eqn):
+            if _is_counted_by_element(eqn):
                 # What only the derivative needs, as cos is for sin, is not computed twice.
                 origin = eqn.primitive, eqn.source_info.traceback, shape_of(eqn.outvars[0])
                 (again if is_recomputed else forward)[origin] += 1
                 is_recomputed &= again[origin] <= max(self._forward[origin], forward[origin])
             if op.bodies or not is_recomputed:
-                ops.append(op)
+                kept.append(op)
         for origin_of_one, count in forward.items():
             self._forward[origin_of_one] = max(count, self._forward[origin_of_one])
-        return Body(ops)
+        return Body(kept)
 
-    def _op(self, eqn: Eqn, caller: Op, frame: trips.Frame | None) -> Op:
+    def _op(self, eqn: Eqn, caller: Entry, frame: trips.Frame | None) -> Entry:
         name, own = eqn.primitive.name, scope_of(eqn)
         scope = f"{caller.scope}/{own}" if own else caller.scope
         elements = size_of(eqn.outvars[0]) if eqn.outvars else 1
-        op = Op(name, NOTHING, scope, _Source(eqn, caller.source), elements, mark_of(eqn))
-        if (work := primitives.arithmetic(eqn, is_gradient="transpose(" in scope)) is not None:
+        op = Entry(name, NOTHING, scope, _Source(eqn, caller.source), elements, mark_of(eqn))
+        if name == "conv_general_dilated":
+            op.work = Work(convolution(eqn, is_gradient="transpose(" in scope))
+        elif (work := ops.work_of(eqn)) is not None:
             op.work = work
         elif name in PALLAS_KERNELS and (op.mark or eqn.params["cost_estimate"]):
             op.work, op.is_call = estimate_of(eqn) or NOTHING, True
@@ -100,7 +104,7 @@ class _Reader:
         self._loops_and_calls += name == "while" or op.trips is None or op.work is None
         return op
 
-    def _add_bodies(self, op: Op, eqn: Eqn, runs: Runs, frame: trips.Frame | None) -> None:
+    def _add_bodies(self, op: Entry, eqn: Eqn, runs: Runs, frame: trips.Frame | None) -> None:
         op.trips, op.is_loop, op.mark = runs.trips, runs.is_loop, None
         if op.name == "while" or (op.name == "scan" and runs.trips is not None):
             loop = trips.Loop(eqn, frame)
@@ -112,7 +116,7 @@ class _Reader:
             bodies = [Body([each for body in bodies for each in body.ops])]
         op.bodies = tuple(bodies)
 
-    def _shared(self, frame: trips.Frame, caller: Op) -> Body:
+    def _shared(self, frame: trips.Frame, caller: Entry) -> Body:
         """A body with a while loop or a call is read at each caller, for its bounds and line."""
         key, before = (frame.jaxpr, caller.scope), self._loops_and_calls
         if key in self._done:
@@ -131,6 +135,11 @@ class _Reader:
                 total = tally(hlo_reader.read_tree(read_module(module), textbook=True))
                 self._lowered[key] = None if total.unknown else total.work
         return self._lowered[key]
+
+
+def _is_counted_by_element(eqn: Eqn) -> bool:
+    op = ops.op_of(eqn)
+    return op.kind is ops.Kind.ELEMENTWISE or (isinstance(op.work, Work) and op.work.computes)
 
 
 def estimate_of(kernel: Eqn) -> Work | None:

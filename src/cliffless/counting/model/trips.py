@@ -12,7 +12,8 @@ from cliffless.counting import iterations, scalars
 from cliffless.counting.scalars import Budget, Carry, NotFixed, Operation, Scalar
 from cliffless.jaxpr.atoms import literal_value, shape_of
 from cliffless.jaxpr.dataflow import producers
-from cliffless.jaxpr.primitives import CALLS, IDENTITIES
+from cliffless.jaxpr.ops import IDENTITIES, Kind, op_of
+from cliffless.jaxpr.primitives import bodies_of
 
 _STEP_NUMBER = -1  # the position of a carry that a scan has without saying so
 _INDEX = np.dtype(np.int64)
@@ -93,7 +94,7 @@ class Loop(iterations.Loop):
 def frames_of(eqn: Eqn, bodies: Sequence[Jaxpr], caller: Frame | None) -> list[Frame]:
     """For the jaxprs that an equation other than a loop runs."""
     name, arguments = eqn.primitive.name, list[Atom]()
-    if name in CALLS or name == "cond":
+    if op_of(eqn).kind is Kind.CALL or name == "cond":
         arguments = eqn.invars[name == "cond" :]
     elif name == "custom_linear_solve":
         arguments = jaxprs.solver_of(eqn)[1]
@@ -127,8 +128,8 @@ def _read(atom: Atom, frame: Frame | None, index: Scalar | None, budget: Budget)
     if (eqn := frame.producers.get(atom)) is None:
         return _read_input(atom, frame, index, budget)
     name = eqn.primitive.name
-    if name in CALLS:
-        (inner,) = frames_of(eqn, [eqn.params[CALLS[name]]], frame)
+    if op_of(eqn).kind is Kind.CALL:
+        (inner,) = frames_of(eqn, bodies_of(eqn), frame)
         return _read(inner.jaxpr.outvars[eqn.outvars.index(atom)], inner, index, budget)
     if name == "integer_pow":
         base = _read(eqn.invars[0], frame, index, budget)

@@ -20,6 +20,7 @@ from cliffless.compat.jaxprs import Atom, Var
 from cliffless.compat.kernel_call import kernel_call
 from cliffless.counting.kernels import with_own_cost
 from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.ops import op_of
 from cliffless.jaxpr.values import Values
 from cliffless.passes.batched_slice.windows import Windows, combined
 
@@ -35,7 +36,7 @@ class Shared:
 
     @property
     def op(self) -> str | None:
-        return self.windows.eqn.primitive.name.partition("-")[2] or None
+        return op_of(self.windows.eqn).combine
 
     @property
     def suits_a_kernel(self) -> bool:

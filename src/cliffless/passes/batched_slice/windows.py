@@ -143,12 +143,12 @@ class Windows:
 
 def windows_of(eqn: Eqn, values: Values) -> Windows:
     indexing = indexing_of(eqn)
-    paired, spans = indexing.paired(values), {}
+    paired, spans = values.paired_axes(indexing), {}
     for axis, size in enumerate(shape_of(indexing.operand)):
         if axis in paired or not (last := size - indexing.window[axis]):
             continue
         low, high = 0.0, 0.0
         if axis in indexing.indexed:
-            low, high = values.bounds(indexing.component(axis, values)) or (0, last)
+            low, high = values.bounds(values.starts_along(indexing, axis)) or (0, last)
         spans[axis] = min(max(int(low), 0), last), min(max(int(high), 0), last)
     return Windows(eqn, indexing, paired, spans)

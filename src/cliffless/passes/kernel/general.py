@@ -15,7 +15,7 @@ from cliffless.codegen.cpu import groups
 from cliffless.codegen.cpu.host import host
 from cliffless.codegen.lower.fusion import is_on_demand
 from cliffless.codegen.lower.opening import TOO_LARGE, opened
-from cliffless.codegen.lower.program import JOINS, Body, Loop, Update, every_node, name_of
+from cliffless.codegen.lower.program import Body, Loop, Update, every_node, name_of
 from cliffless.codegen.lower.reductions import LONG_SUM, LONGEST_CHAIN
 from cliffless.codegen.region import Neighbourhood
 from cliffless.compat.jaxprs import Eqn, aval_of
@@ -24,7 +24,8 @@ from cliffless.decompositions.expansions import LINEAR_ALGEBRA
 from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Declined
-from cliffless.jaxpr.products import LARGE_PRODUCT, sides_of
+from cliffless.jaxpr.ops import JOINS
+from cliffless.jaxpr.primitives import sides_of
 from cliffless.passes.kernel.availability import (
     SECONDS_IN_A_LOOP,
     TOO_SHORT,
@@ -36,6 +37,7 @@ _QUICK_CODE, _MOST_CODE = 1500, 8000  # LLVM takes about half a millisecond for 
 _ASSUMED_THREADS, _STEPS_OF_AN_INNER_WHILE = 2, 4
 _LARGE_MATRIX_BYTES, _MOST_JOINED_BYTES = 2**19, 2**15
 _LARGE_SIDE, _LARGE_MULTIPLIES = 64, 2**20
+LARGE_PRODUCT = "a matrix product is large, and XLA's library is as fast"
 
 
 def plan_general_kernel(loop: Eqn, around: Neighbourhood, context: Context) -> Plan:

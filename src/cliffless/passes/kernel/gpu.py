@@ -29,7 +29,7 @@ from cliffless.jaxpr.atoms import bytes_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import live_eqns, variables
 from cliffless.jaxpr.findings import Declined
-from cliffless.jaxpr.products import LARGE_PRODUCT, sides_of
+from cliffless.jaxpr.primitives import sides_of
 from cliffless.jaxpr.scans import Scan
 from cliffless.passes.kernel import launches
 from cliffless.passes.kernel.availability import check_may_be_a_kernel
@@ -41,6 +41,7 @@ _MOST_CODE = 20_000
 _MOST_TRIES = 4  # each can take the assembler seconds
 _LARGE_MATRIX_BYTES, _LARGE_SIDE = 2**20, 64
 _LARGE_STEPS = "the steps are large, and XLA can spread each over the whole GPU"
+LARGE_PRODUCT = "a matrix product is large, and XLA's library is as fast"
 
 
 class Candidate(NamedTuple):

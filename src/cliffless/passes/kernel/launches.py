@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from cliffless.codegen.ir import ASSUMED_TRIPS
 from cliffless.codegen.lower.fusion import is_on_demand
-from cliffless.codegen.lower.program import JOINS, Body, Branching, Loop, Node, name_of
+from cliffless.codegen.lower.program import Body, Branching, Loop, Node, name_of
 from cliffless.compat.jaxprs import Eqn
 from cliffless.decompositions.expansions import LINEAR_ALGEBRA
 from cliffless.jaxpr.atoms import bytes_of, size_of
 from cliffless.jaxpr.dataflow import variables
-from cliffless.jaxpr.products import sides_of
+from cliffless.jaxpr.ops import JOINS
+from cliffless.jaxpr.primitives import sides_of
 
 _LAUNCH_SECONDS, _LAUNCHES_PER_TRIP = 2e-6, 3
 _OPERATION_SECONDS = 5e-9  # in a fusion, each waits for the one before

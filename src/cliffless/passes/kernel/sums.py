@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import jax
 from jax import lax
 
-from cliffless.codegen.lower.program import JOINS, factor_axes
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
 from cliffless.jaxpr.atoms import shape_of
 from cliffless.jaxpr.build import Builder, inline
 from cliffless.jaxpr.dataflow import live_eqns, producers, variables
-from cliffless.jaxpr.primitives import ELEMENTWISE, VIEWS
+from cliffless.jaxpr.ops import ELEMENTWISE, JOINS, VIEWS
+from cliffless.jaxpr.primitives import factor_axes
 from cliffless.jaxpr.scans import Scan
 
 _SUMMING = {"dot_general", "reduce_sum"}
-_MOVING = (VIEWS | JOINS) - {"dynamic_slice"}
+_MOVING = VIEWS | JOINS
 
 
 @dataclass(frozen=True)

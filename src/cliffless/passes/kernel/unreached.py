@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Finding
-from cliffless.jaxpr.primitives import PALLAS_KERNELS
+from cliffless.jaxpr.ops import PALLAS_KERNELS
 from cliffless.jaxpr.sources import nearer_the_user, source_of
 from cliffless.jaxpr.walk import held_jaxprs, is_entered
 

@@ -15,7 +15,8 @@ from cliffless.compat.jaxprs import Eqn, Jaxpr, with_eqns, with_jaxpr_swapped
 from cliffless.compat.modules import can_lower
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Declined, Finding
-from cliffless.jaxpr.primitives import PALLAS_KERNELS, kernel_jaxprs
+from cliffless.jaxpr.ops import PALLAS_KERNELS
+from cliffless.jaxpr.primitives import bodies_of
 from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.sharding import WOULD_GATHER
 from cliffless.jaxpr.sources import source_of
@@ -75,7 +76,7 @@ def _roll_in_kernels(jaxpr: Jaxpr, context: Context, findings: list[Finding]) ->
         takes_scans = kernel.primitive.name == "pallas_call" and kernel.params["interpret"] is True
         inside = Context(context.platform, portable=True, in_kernel=not takes_scans)
         rolled, found = kernel, []
-        for body in kernel_jaxprs(kernel):
+        for body in bodies_of(kernel):
             after, more = apply_everywhere("reroll", Pass(run), body, inside)
             rolled = rolled if after is body else with_jaxpr_swapped(rolled, body, after)
             found += more

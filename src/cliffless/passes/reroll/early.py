@@ -9,7 +9,7 @@ from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.counting.model.control import distinct_at_any_depth
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Finding
-from cliffless.jaxpr.primitives import PALLAS_KERNELS
+from cliffless.jaxpr.ops import PALLAS_KERNELS
 from cliffless.jaxpr.walk import Pass, apply_everywhere
 from cliffless.passes import reroll
 

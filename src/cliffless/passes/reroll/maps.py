@@ -10,14 +10,13 @@ from cliffless.jaxpr.atoms import bytes_of
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.calls import flatten
 from cliffless.jaxpr.dataflow import variables
-from cliffless.jaxpr.primitives import ELEMENTWISE, VIEWS
+from cliffless.jaxpr.ops import ELEMENTWISE, VIEWS, Kind, named
 from cliffless.jaxpr.scans import Scan
 from cliffless.passes.forms import allowed_growth_of
 
 # Batching a `cond` would do more work than the loop, and batching can change random bits.
-_REDUCTIONS = {f"reduce_{how}" for how in ("sum", "prod", "max", "min", "and", "or")}
-_BATCH_WELL = ELEMENTWISE | VIEWS | _REDUCTIONS | {"dot_general", "argmax", "argmin", "iota"}
-_BATCH_WELL |= {"concatenate", "stack", "conv_general_dilated", "cumsum"}
+_BATCH_WELL = ELEMENTWISE | VIEWS | named(Kind.REDUCTION, Kind.SEARCH, Kind.PRODUCT)
+_BATCH_WELL |= {"iota", "dynamic_slice", "concatenate", "stack", "cumsum"}
 
 
 def as_one_batch(scan: Scan) -> list[Eqn] | None:
@@ -31,10 +30,7 @@ def as_one_batch(scan: Scan) -> list[Eqn] | None:
             return None
         if not varying.isdisjoint(variables(eqn.invars)):
             varying.update(eqn.outvars)
-            if (
-                eqn.primitive.name not in ELEMENTWISE | VIEWS | {"copy"}
-                or eqn.primitive.name == "dynamic_slice"
-            ):
+            if eqn.primitive.name not in ELEMENTWISE | VIEWS:
                 step_bytes += sum(map(bytes_of, eqn.outvars))
     if step_bytes * scan.length > allowed_growth_of(scan.eqn):
         return None

@@ -11,10 +11,10 @@ import numpy as np
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var, with_eqns
 from cliffless.compat.sources import is_backward, origin_of
 from cliffless.jaxpr.dataflow import live_eqns, variables
-from cliffless.jaxpr.primitives import ARITHMETIC, IDENTITIES, MATHS, VIEWS
+from cliffless.jaxpr.ops import ARITHMETIC, IDENTITIES, MATHS, VIEWS
 from cliffless.passes.forms import FEWEST_STEPS
 
-_CHEAP = (ARITHMETIC | IDENTITIES | VIEWS | {"iota"}) - {"split", "unstack"}
+_CHEAP = (ARITHMETIC | IDENTITIES | VIEWS | {"iota", "dynamic_slice"}) - {"split", "unstack"}
 _LONGEST_CHAIN = 4
 
 

@@ -14,10 +14,11 @@ from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.jaxpr import calls
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Declined, Finding
+from cliffless.jaxpr.ops import ORDERING
 from cliffless.jaxpr.sources import source_of
 from cliffless.passes.select import complements, forms, narrow
 from cliffless.passes.select.links import SortedAxes
-from cliffless.passes.select.orders import ORDERING, Order, holds_a_sort, is_internal
+from cliffless.passes.select.orders import Order, holds_a_sort, is_internal
 
 _SMALL_CALL = 100  # equations: JAX's own helpers, which compute indices and gradients
 

@@ -13,8 +13,9 @@ import numpy as np
 from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.jaxpr.arrays import rearranged
 from cliffless.jaxpr.atoms import resized, shape_of
-from cliffless.jaxpr.axes import MAPPED, Source, reshape_groups
+from cliffless.jaxpr.axes import Source, reshape_groups
 from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.ops import VIEWS
 from cliffless.passes.select import needs
 from cliffless.passes.select.demand import Demand
 from cliffless.passes.select.links import Link, links
@@ -52,7 +53,7 @@ def follow(demand: Demand, out: Builder, eqn: Eqn, output: Var, need: Need) -> A
         return _join(demand, out, eqn, found[0], need)
     pairs = zip(eqn.invars, found, strict=True)
     operands = [_pull(demand, out, operand, link, output, need) for operand, link in pairs]
-    if name in MAPPED:
+    if name in VIEWS:
         targets = [source and source.axis for source in found[0]]
         return out.apply(lambda x: rearranged(x, targets, shape), operands[0])
     changes: dict[str, Any] = {}

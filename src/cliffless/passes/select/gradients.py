@@ -12,10 +12,10 @@ import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var
 from cliffless.jaxpr.atoms import literal_value, shape_of, size_of
-from cliffless.jaxpr.axes import MAPPED, Source, axis_map
+from cliffless.jaxpr.axes import Source
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.indexing import indexing_of
-from cliffless.jaxpr.primitives import IDENTITIES
+from cliffless.jaxpr.ops import IDENTITIES, VIEWS, axis_map
 from cliffless.jaxpr.values import Values
 from cliffless.passes.select import lookups, needs
 from cliffless.passes.select.demand import Demand
@@ -78,7 +78,7 @@ def _once_each(updates: Any, positions: Any, axis: int) -> Any:
 def _is_zero(values: Values, atom: Atom, *, positive: bool = False) -> bool:
     while not isinstance(atom, Literal):
         eqn = values.producers.get(atom)
-        if eqn is None or eqn.primitive.name not in _COPIES | MAPPED:
+        if eqn is None or eqn.primitive.name not in _COPIES | VIEWS:
             return False
         atom = eqn.invars[0]
     value = literal_value(atom)
@@ -103,7 +103,7 @@ class _Supports:
 
     def _computed(self, eqn: Eqn, output: Var, axis: int, depth: int) -> Support | None:
         name, operands, shape = eqn.primitive.name, eqn.invars, shape_of(output)
-        if name in MAPPED:
+        if name in VIEWS:
             return self._viewed(eqn, output, axis, depth)
         if name in ("pad", "concatenate"):
             return self._placed(eqn, axis, depth)

@@ -18,18 +18,17 @@ from cliffless.compat.kernel_call import kernel_call
 from cliffless.counting.marking import with_mark
 from cliffless.counting.marks import Mark
 from cliffless.jaxpr.atoms import is_array, shape_of, size_of
-from cliffless.jaxpr.axes import MAPPED, axis_map
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.dataflow import producers, variables
 from cliffless.jaxpr.formulas import comparisons
-from cliffless.jaxpr.primitives import ELEMENTWISE, IDENTITIES
+from cliffless.jaxpr.ops import ELEMENTWISE, IDENTITIES, VIEWS, axis_map
 from cliffless.jaxpr.values import Values
 from cliffless.passes.select.orders import Order
 from cliffless.passes.select.selection import Selection
 
 MOST_KEY_WORDS = 8
 
-_EXACT = (IDENTITIES | MAPPED | {"iota", "convert_element_type", "bitcast_convert_type"}) | (
+_EXACT = (IDENTITIES | VIEWS | {"iota", "convert_element_type", "bitcast_convert_type"}) | (
     {"neg", "abs", "max", "min", "select_n", "is_finite", "and", "or", "xor", "not"}
     | {"eq", "ne", "lt", "le", "gt", "ge", "shift_right_arithmetic"}
 )
@@ -103,7 +102,7 @@ def _fused(
     def stage(atom: Atom, depth: int = 0) -> int:
         """The latest kind of float arithmetic that XLA may fuse into the atom's users."""
         eqn = defined.get(atom) if isinstance(atom, Var) else None
-        if eqn is None or eqn.primitive.name not in ELEMENTWISE | MAPPED or size_of(atom) == 1:
+        if eqn is None or eqn.primitive.name not in ELEMENTWISE | VIEWS or size_of(atom) == 1:
             return 0
         assert isinstance(atom, Var)
         if atom not in stages:
@@ -115,7 +114,7 @@ def _fused(
         atoms, name = (*eqn.invars, var), eqn.primitive.name
         if not all(is_array(x) and aval_of(x).dtype in ir.DTYPES for x in atoms):
             return False
-        if name in MAPPED:
+        if name in VIEWS:
             return axis_map(eqn, var) is not None
         if name not in _EXACT and name not in _STAGES:
             return False

@@ -5,14 +5,12 @@ from typing import TypeAlias
 
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var
 from cliffless.jaxpr.atoms import is_array, shape_of, size_of
-from cliffless.jaxpr.axes import MAPPED, Source, axis_map, broadcast_map, reshape_groups
+from cliffless.jaxpr.axes import Source, broadcast_map, reshape_groups
 from cliffless.jaxpr.indexing import indexing_of
-from cliffless.jaxpr.primitives import ELEMENTWISE
+from cliffless.jaxpr.ops import ELEMENTWISE, VIEWS, axis_map
 
 # Per axis of an operand. None where each entry of the result may need the whole axis.
 Link: TypeAlias = Sequence[Source | None]
-
-ENTRYWISE = ELEMENTWISE | {"real", "imag", "conj", "complex", "nextafter", "reduce_precision"}
 
 
 def links(eqn: Eqn, output: Var) -> list[Link] | None:
@@ -20,10 +18,10 @@ def links(eqn: Eqn, output: Var) -> list[Link] | None:
     name, shape = eqn.primitive.name, shape_of(output)
     if eqn.effects or not is_array(output) or not size_of(output):
         return None
-    if name in MAPPED:
+    if name in VIEWS:
         sources = axis_map(eqn, output) if len(eqn.invars) == 1 else None
         return None if sources is None else [sources]
-    if name in ENTRYWISE:
+    if name in ELEMENTWISE:
         shapes = list(map(shape_of, eqn.invars))
         keeps_rank = {len(each) for each in shapes} | {0} == {0, len(shape)}
         return [broadcast_map(each, shape) for each in shapes] if keeps_rank else None

@@ -85,7 +85,7 @@ def _reach(
 
 def reach_of_windows(out: Builder, values: Values, windows: Indexing, axis: int) -> Reach:
     component = windows.indexed.index(axis)
-    paired = {a: b for a, b in windows.paired(values).items() if a != axis}
+    paired = {a: b for a, b in values.paired_axes(windows).items() if a != axis}
     return _reach(
         out,
         values,
@@ -95,7 +95,7 @@ def reach_of_windows(out: Builder, values: Values, windows: Indexing, axis: int)
         windows.indices,
         lambda indices: indices[..., component],
         paired,
-        windows.component(axis, values),
+        values.starts_along(windows, axis),
     )
 
 

@@ -13,8 +13,7 @@ from cliffless.compat.jaxprs import TOP_K_MERGES_BFLOAT16_NANS, Atom, Eqn, Jaxpr
 from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.calls import distinct_eqns
 from cliffless.jaxpr.findings import Declined
-
-ORDERING = frozenset({"sort", "top_k"})
+from cliffless.jaxpr.ops import ORDERING
 
 # The name of the scope around sorts that this pass writes. They get no findings.
 INTERNAL = "cliffless_select"
