@@ -22,7 +22,8 @@ from benchmarks.gpu_check import emulator
 from cliffless.api.explain import observed
 from cliffless.codegen.gpu import launching
 from cliffless.compat.gpus import Gpu
-from cliffless.passes.kernel import general, gpu, slow_maths
+from cliffless.passes.kernel import cpu, gpu
+from cliffless.perf.machine import Usage
 
 TESTS_ON = os.environ.get("GPU_TESTS_ON", "emulator")
 if TESTS_ON not in ("emulator", "device", "rehearsal", "assembler"):
@@ -35,10 +36,6 @@ GPU = ["gpu, threads", "gpu, blocks"] * (sys.platform == "linux" or not IS_EMULA
 on_each_backend = pytest.mark.parametrize("backend", CPU + GPU)
 needs_gpu_backend = pytest.mark.skipif(not GPU, reason="the emulator needs POSIX barriers")
 on_the_host = pytest.mark.skipif(not CPU, reason="this is about the CPU or the emulator")
-
-
-def whatever_the_maths():
-    return mock.patch.object(slow_maths, "check_maths")
 
 
 @contextlib.contextmanager
@@ -67,10 +64,11 @@ def forced(backend):
     if backend.startswith("cpu"):
         sign = -1 if backend.endswith("lanes") else 1
 
-        def badness(plan):
-            return 1 + 1e-3 * (sign * plan.group.width - len(plan.kernel.nests[0].lanes) / 9)
+        def usage(_, schedule):
+            order = 1 + 1e-3 * (sign * schedule.group.width - len(schedule.kernel.lanes) / 9)
+            return Usage({"kernel stage": 1e-9 * order})
 
-        with mock.patch.object(general, "_badness", badness), whatever_the_maths():
+        with mock.patch.object(cpu, "usage_of", usage):
             yield
         return
 

@@ -12,6 +12,7 @@ from cliffless.codegen.cpu import loader
 from cliffless.codegen.gpu.self_check import check_device
 from cliffless.compat.targets import OFFLINE_ENVIRONMENT
 from cliffless.passes.pipeline import Pipeline
+from cliffless.perf import machine
 
 pytest.register_assert_rewrite("costed", "backends", "modules")
 if os.environ.get("GPU_TESTS_ON") == "device":  # see `backends`
@@ -20,6 +21,7 @@ else:
     os.environ.update(OFFLINE_ENVIRONMENT)
     jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+machine.cores = lambda: 2  # so that the same forms are chosen everywhere
 loader.MOST_KERNELS = 25_000  # a campaign must not run out, and go on testing nothing
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

@@ -2,16 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from unittest import mock
 
 from benchmarks.gpu_check.results import Record
+from cliffless.codegen.call import Plan
 from cliffless.codegen.gpu import launching, toolkit
 from cliffless.codegen.gpu.estimate import seconds_of, team_estimate
 from cliffless.codegen.gpu.layout import Layout
 from cliffless.jaxpr.sources import source_of
-from cliffless.passes.kernel import gpu, launches
+from cliffless.passes.kernel import gpu
+from cliffless.perf import xla
+from cliffless.perf.choice import Candidate, Estimate
+from cliffless.perf.machine import Machine, Usage
 
 
 class Place(NamedTuple):
@@ -61,20 +65,27 @@ class Choices:
 def watched(forced: Place | None = None) -> Iterator[Choices]:
     """The `forced` layout is its loop's only one, and is taken whatever its estimate."""
     choices, stock_seconds = Choices(), []
-    estimate_stock, shortlist, launch = launches.seconds_of, gpu.shortlist, launching.launch
+    as_written, offered, within_limits = xla.usage_as_written, gpu.offered, gpu.within_limits
+    launch = launching.launch
 
-    def noting_stock(*args: Any) -> float:
-        stock_seconds.append(estimate_stock(*args))
-        return stock_seconds[-1]
+    def noting_stock(loop: Any, step: xla.Step, machine: Machine) -> Usage:
+        stock_seconds.append(machine.seconds(usage := as_written(loop, step, machine)))
+        return usage
 
-    def noting_layouts(loop: Any, *rest: Any) -> gpu.Shortlist:
-        options, number = shortlist(loop, *rest), len(choices.loops)
-        layouts = [candidate.layout for candidate in options.candidates]
+    def noting_layouts(loop: Any, *rest: Any) -> list[Candidate[Plan]]:
+        layouts: list[Layout] = []
+
+        def fastest_first(every: list[Layout]) -> list[Layout]:
+            layouts.extend(sorted(within_limits(every), key=seconds_of))
+            return layouts
+
+        with mock.patch.object(gpu, "within_limits", fastest_first):
+            candidates = offered(loop, *rest)
         steps = loop.params.get("length")
         choices.loops.append(Considered(source_of([loop]), steps, stock_seconds[-1], layouts))
-        if forced is None or forced.loop != number:
-            return options
-        return options._replace(candidates=[options.candidates[forced.rank]._replace(seconds=0)])
+        if forced is None or forced.loop != len(choices.loops) - 1:
+            return candidates
+        return [replace(candidates[forced.rank], estimate=Estimate(0))]
 
     def noting_launch(layout: Layout, target: Any) -> Any:
         made = launch(layout, target)
@@ -82,8 +93,8 @@ def watched(forced: Place | None = None) -> Iterator[Choices]:
         return made
 
     with (
-        mock.patch.object(launches, "seconds_of", noting_stock),
-        mock.patch.object(gpu, "shortlist", noting_layouts),
+        mock.patch.object(xla, "usage_as_written", noting_stock),
+        mock.patch.object(gpu, "offered", noting_layouts),
         mock.patch.object(launching, "launch", noting_launch),
     ):
         yield choices

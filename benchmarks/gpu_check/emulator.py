@@ -7,6 +7,7 @@ it rounds: the C library stands in for libdevice, and exact operations for the a
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -14,9 +15,10 @@ import jax
 from llvmlite import binding
 from llvmlite import ir as llvm
 
-from cliffless.codegen.call import Launch, cpu_launch
-from cliffless.codegen.cpu import abi
-from cliffless.codegen.cpu.handler import begin_handler
+from cliffless.codegen.call import Launch
+from cliffless.codegen.cpu import abi, loader
+from cliffless.codegen.cpu.handler import Routine, handler_module
+from cliffless.codegen.cpu.host import host
 from cliffless.codegen.gpu import launching, toolkit
 from cliffless.codegen.gpu.emitter import BARRIER, LIBRARY_PREFIX, THREAD, thread_module
 from cliffless.codegen.gpu.layout import Layout
@@ -75,16 +77,18 @@ def as_device() -> Iterator[None]:
 
 def launch(layout: Layout, _: Gpu) -> Launch:
     """Stands in for `launching.launch`. Blocks run one after another."""
+    inputs = len(layout.kernel.inputs)
+    routine = Routine(inputs, [0] * (layout.arguments - inputs), partial(_run_blocks, layout))
     body = thread_module(layout)
     for prefix in (LIBRARY_PREFIX, INSTRUCTION_PREFIX):
         body = body.replace(f'@"{prefix}', '@"')
     with binding.create_context() as context:
-        module = binding.parse_assembly(_handler(layout), context)
+        module = binding.parse_assembly(handler_module(routine), context)
         module.link_in(binding.parse_assembly(body, context))
         with module:
             for name in (THREAD, BARRIER, *_INSTRUCTIONS):
                 module.get_function(name).linkage = "internal"
-            return cpu_launch(str(module))
+            return Launch(loader.register(str(module), host()))
 
 
 def _define_instructions(module: llvm.Module) -> None:
@@ -100,14 +104,12 @@ def _global(module: llvm.Module, name: str, size: int) -> llvm.GlobalVariable:
     return variable
 
 
-def _handler(layout: Layout) -> str:
-    inputs = len(layout.kernel.inputs)
-    code, _, table = begin_handler(inputs, layout.arguments - inputs)
-    module = code.builder.module
+def _run_blocks(layout: Layout, module: llvm.Module) -> llvm.Function:
+    code = Code.internal(module, "run", POINTER, I64, I64)
     _define_instructions(module)
     shared = _global(module, "shared", layout.shared_bytes)
     gate, buffers = _global(module, "gate", 64), _global(module, "buffers", 8)
-    code.builder.store(table, buffers)
+    code.builder.store(code.args[0], buffers)
 
     barrier = Code(llvm.Function(module, llvm.FunctionType(VOID, []), BARRIER))
     barrier.call("pthread_barrier_wait", I32, gate)
@@ -144,5 +146,5 @@ def _handler(layout: Layout) -> str:
     code.loop(0, layout.threads, start)
     code.loop(0, layout.threads, join)
     code.call("pthread_barrier_destroy", I32, gate)
-    code.builder.ret(_NULL)
-    return str(module)
+    code.builder.ret_void()
+    return code.function

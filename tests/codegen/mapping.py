@@ -1,6 +1,6 @@
 import jax
 import numpy as np
-from backends import whatever_the_maths
+from backends import forced
 
 import cliffless
 from cliffless.api.explain import observed
@@ -15,7 +15,7 @@ def as_kernel(function):
         rows = [np.resize(array, (FEWEST_STEPS, size // FEWEST_STEPS + 2)) for array in arrays]
         mapped = cliffless.jit(lambda *xs: jax.lax.map(lambda x: function(*x), xs))
         jitted, reports = observed(mapped)
-        with whatever_the_maths():
+        with forced("cpu, vectors along lanes"):
             results = jitted(*rows)
         assert [finding.applied for finding in reports[0].findings] == [True], reports[0]
         return jax.tree.map(lambda result: np.asarray(result).ravel()[:size], results)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
-from backends import whatever_the_maths
+from backends import forced
 from codegen.mapping import as_kernel
 from helpers import assert_same
 
@@ -109,7 +109,7 @@ def test_large_angles_are_reduced_exactly_without_the_c_library(dtype, hardest, 
     exponents = np.resize(np.arange(10, np.finfo(dtype).maxexp - 1), (1200 // lanes, lanes))
     x = np.ldexp(rng.uniform(-2, 2, exponents.shape), exponents).astype(dtype)
     x.flat[:2] = hardest, -hardest
-    with whatever_the_maths():
+    with forced("cpu, vectors along lanes"):
         results = cliffless.jit(lambda x: jax.lax.map(lambda a: (jnp.sin(a), jnp.cos(a)), x))(x)
     (module,) = loaded
     assert not re.search(r'@"?(sin|cos)f?\b', module)

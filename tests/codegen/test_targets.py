@@ -10,7 +10,7 @@ from helpers import check, indrnn_args
 import cliffless
 from cliffless.codegen.cpu import loader
 from cliffless.codegen.cpu.host import Host, host
-from cliffless.passes.kernel import plan
+from cliffless.passes.kernel import cpu
 
 
 def varied(x, w):
@@ -23,7 +23,7 @@ def varied(x, w):
 
 @pytest.mark.parametrize("vector_bytes", [16, 64])
 def test_schedules_for_other_vector_widths_run_correctly(vector_bytes, monkeypatch):
-    monkeypatch.setattr(plan, "host", lambda: replace(host(), vector_bytes=vector_bytes))
+    monkeypatch.setattr(cpu, "host", lambda: replace(host(), vector_bytes=vector_bytes))
     assert check(varied, *indrnn_args(21, (5, 150))).applied("kernel")
 
 
@@ -44,7 +44,7 @@ def test_schedules_for_other_vector_widths_run_correctly(vector_bytes, monkeypat
 def test_kernels_compile_for_other_cpus(fn, other, magic, monkeypatch):
     modules, register = [], loader.register
     monkeypatch.setattr(
-        loader, "register", lambda text, cpu: modules.append(text) or register(text, cpu)
+        loader, "register", lambda text, own: modules.append(text) or register(text, own)
     )
     cliffless.jit(lambda *args: fn(*args)).lower(*indrnn_args(400, (8, 70)))
     assert loader.compile_object(modules[0], other).startswith(magic)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cliffless.codegen.cpu import loader
+from cliffless.codegen.cpu.handler import Routine, handler_module
 from cliffless.codegen.cpu.host import host
 from cliffless.compat.jaxprs import Atom, Eqn, ShapedArray, Var
 from cliffless.compat.kernel_call import kernel_call
@@ -27,6 +28,7 @@ class Plan:
         workspace_bytes: The size of a spare last result, which serves as scratch memory.
         expanded: The library calls that the kernel does itself.
         before: Equations that make some of the inputs.
+        seconds: Its estimated run time.
     """
 
     inputs: Sequence[Atom]
@@ -37,6 +39,7 @@ class Plan:
     workspace_bytes: int = 0
     expanded: Sequence[Eqn] = ()
     before: Sequence[Eqn] = ()
+    seconds: float = 0
 
     def call(self, like: Eqn) -> Eqn:
         launch, outputs = self.compile(), list(self.outputs)
@@ -59,14 +62,10 @@ class Replacement(NamedTuple):
     plans: Mapping[Eqn, Plan]
 
 
-def cpu_launch(module_text: str) -> Launch:
-    return Launch(loader.register(module_text, host()))
+def cpu_launch(routine: Routine) -> Launch:
+    return Launch(loader.register(handler_module(routine), host()))
 
 
 def describe(loop: Eqn, lanes: int) -> str:
     steps = f"{loop.params['length']} steps" if "length" in loop.params else "a while loop's steps"
     return f"{steps} over {lanes} lane{'s' * (lanes != 1)} run as one"
-
-
-def describe_on_cpu(loop: Eqn, lanes: int, is_threaded: bool) -> str:
-    return f"{describe(loop, lanes)} CPU kernel" + ", on XLA's thread pool" * is_threaded

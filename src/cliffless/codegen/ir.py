@@ -1,27 +1,26 @@
-"""The loop and buffer IR that every target's schedule starts from.
+"""The kernel IR, which every target's schedule starts from.
 
-A kernel is a list of nests. A nest is a scalar program that runs once for each lane, in any order
-or all at once. Its statements are in SSA form, and reach memory through affine addresses.
-
-A general loop is one nest of stages, with loops and branches around them. Values pass from stage
-to stage only in buffers.
+A kernel's body runs once for each lane, in any order or all at once. It consists of *stages*, with
+loops and branches around them, and values pass from stage to stage only in buffers. A stage is a
+loop nest of scalar statements in SSA form, which reach memory through affine addresses.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+
+from cliffless.perf.machine import ASSUMED_TRIPS
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 BFLOAT16, FLOAT32, FLOAT64 = np.dtype(jnp.bfloat16), np.dtype(np.float32), np.dtype(np.float64)
 FLOATS = (BFLOAT16, FLOAT32, FLOAT64)
 INTEGERS = tuple(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
 DTYPES = (BOOL, *INTEGERS, *FLOATS)
-
-ASSUMED_TRIPS = 100  # of a while loop
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +42,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """An index that runs from 0 to `extent`: one of a nest's lane axes, or a loop's counter."""
+    """An index from 0 up to `extent`: an axis of lanes or of a stage, or a loop's counter."""
 
     extent: int
 
@@ -161,7 +160,7 @@ class Carry:
     next: Operand
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Loop:
     counter: Axis
     carries: tuple[Carry, ...]
@@ -175,6 +174,28 @@ class Stage:
 
     axes: tuple[Axis, ...]
     body: tuple["Statement", ...]
+
+    @cached_property
+    def along(self) -> dict[Value, frozenset[Axis]]:
+        """The axes along which each value may differ."""
+        along: dict[Value, frozenset[Axis]] = {}
+        statements = list(walk(self.body))
+        carries = [carry for s in statements if isinstance(s, Loop) for carry in s.carries]
+        while True:
+            for statement in statements:
+                if isinstance(statement, Compute | Position | Load):
+                    along[statement.result] = axes_read(statement, along)
+            sources = {c.current: (c.initial, c.next) for c in carries}
+            grown = {
+                value: frozenset().union(*(along.get(x, ()) for x in xs if isinstance(x, Value)))
+                for value, xs in sources.items()
+            }
+            if all(along.get(value) == axes for value, axes in grown.items()):
+                return along
+            along |= grown
+
+    def varies(self, statement: "Statement", axes: Sequence[Axis]) -> bool:
+        return not axes_read(statement, self.along).isdisjoint(axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,18 +224,13 @@ Statement: TypeAlias = Compute | Position | Load | Store | Loop | Stage | While 
 
 
 @dataclass(frozen=True)
-class Nest:
-    lanes: tuple[Axis, ...]
-    body: tuple[Statement, ...]
-
-
-@dataclass(frozen=True)
 class Kernel:
     """`in_place` maps an input to the output that is allowed to share its memory."""
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
-    nests: tuple[Nest, ...]
+    lanes: tuple[Axis, ...]
+    body: tuple[Statement, ...]
     in_place: dict[Buffer, Buffer]
 
     @property
@@ -222,6 +238,11 @@ class Kernel:
         """`in_place`, as positions among the call's operands and results."""
         operands, results = first_parts(self.inputs), first_parts(self.outputs)
         return {operands[source]: results[target] for source, target in self.in_place.items()}
+
+    def around_loop(self) -> tuple[tuple[Statement, ...], Loop, tuple[Statement, ...]]:
+        """For a kernel with one scan: what comes before it, the scan, and what comes after."""
+        at, loop = next((i, each) for i, each in enumerate(self.body) if isinstance(each, Loop))
+        return self.body[:at], loop, self.body[at + 1 :]
 
 
 def first_parts(buffers: Sequence[Buffer]) -> dict[Buffer, int]:
@@ -255,7 +276,7 @@ def usual_runs(statement: Statement) -> float:
     return 1 / len(statement.branches) if isinstance(statement, Switch) else ASSUMED_TRIPS
 
 
-def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+def walk(body: Iterable[Statement]) -> Iterator[Statement]:
     """Every statement, those inside others included, in order."""
     for statement in body:
         yield statement
@@ -281,33 +302,19 @@ def symbols_read(statement: Statement) -> list[Value | Axis]:
     return [symbol for symbol in read if not isinstance(symbol, Constant)]
 
 
-def constant_values(body: Sequence[Statement]) -> dict[Value, Compute]:
-    """The values computed from constants alone, which LLVM folds away, with their statements."""
-    found: dict[Value, Compute] = {}
-    for statement in body:
-        if isinstance(statement, Compute) and all(v in found for v in symbols_read(statement)):
-            found[statement.result] = statement
-    return found
+def axes_read(statement: Statement, along: Mapping[Value, frozenset[Axis]]) -> frozenset[Axis]:
+    """The axes along which it may differ, given those of the values before it."""
+    axes = set(statement.buffer.lanes or ()) if isinstance(statement, Load | Store) else set()
+    for symbol in symbols_read(statement):
+        axes.update([symbol] if isinstance(symbol, Axis) else along.get(symbol, ()))
+    return frozenset(axes)
 
 
-def varying_along(body: Sequence[Statement], axes: Sequence[Axis]) -> set[Value]:
-    """The values that may differ between lanes along these axes."""
-    varying: set[Value] = set()
-    count = -1
-    while count != len(varying):  # a carry can feed statements that come before it
-        count = len(varying)
-        for statement in walk(body):
-            if isinstance(statement, Loop):
-                varying.update(
-                    carry.current
-                    for carry in statement.carries
-                    if carry.initial in varying or carry.next in varying
-                )
-            elif isinstance(statement, Compute):
-                if not varying.isdisjoint(statement.operands):
-                    varying.add(statement.result)
-            elif isinstance(statement, Load | Position) and any(
-                map(statement.address.factor, axes)
-            ):
-                varying.add(statement.result)
-    return varying
+def rewritten(
+    body: Sequence[Statement], rewrite: Callable[[Statement], Statement]
+) -> tuple[Statement, ...]:
+    """With `rewrite` applied to every statement, those inside it first."""
+    return tuple(
+        rewrite(with_bodies(each, [rewritten(inner, rewrite) for inner in bodies_of(each)]))
+        for each in body
+    )

@@ -32,6 +32,8 @@ stack_p, unstack_p = lax.stack_p, lax.unstack_p
 TOP_K_MERGES_BFLOAT16_NANS = jax.__version_info__ < (0, 11)
 # The size of a complex number with an infinite part and a NaN is NaN in older versions.
 SIZE_PREFERS_INFINITY = jax.__version_info__ >= (0, 12)
+# XLA compiles a loop as one CPU function if a step reads and writes no more than this.
+LARGEST_ONE_FUNCTION_BYTES = 2**30 if jax.__version_info__ >= (0, 12) else 2**10
 
 _PLAIN_FUNCTIONS = re.compile(r"jax._src.(nn.functions|lax.other|ops.special|scipy.special)\.py")
 _ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
@@ -143,6 +145,13 @@ def without_dead_code(closed: Jaxpr) -> Jaxpr:
     opened = closed.jaxpr
     live = partial_eval.dce_jaxpr_consts(opened, [True] * len(opened.outvars))[0]
     return with_eqns(closed, live.eqns)
+
+
+def with_results(eqn: Eqn, wanted: Sequence[Var]) -> Eqn:
+    """The equation without the work that `wanted` do not need. Its other results are new."""
+    inputs = list(dict.fromkeys(atom for atom in eqn.invars if isinstance(atom, Var)))
+    (pruned,) = without_dead_code(new_jaxpr(inputs, wanted, [eqn])).eqns
+    return pruned.replace(outvars=[v if v in wanted else Var(v.aval) for v in pruned.outvars])
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ class Context:
         in_kernel: The jaxpr is in a Pallas kernel that a back end compiles.
         is_early: JAX is still to differentiate the jaxpr.
         disabled: Names of the passes that must leave this jaxpr alone.
+        strict: Each step checks its own output.
         gpu: The target, if it is an NVIDIA GPU.
     """
 
@@ -44,6 +45,7 @@ class Context:
     in_kernel: bool = False
     is_early: bool = False
     disabled: frozenset[str] = frozenset()
+    strict: bool = False
     gpu: Gpu | None = None
 
     @property
@@ -59,7 +61,9 @@ def platform_among(names: tuple[str, ...]) -> str:
     return "gpu" if accelerator in _GPU_PLATFORMS else accelerator
 
 
-def program_context(jaxpr: Jaxpr, lowering: Lowering, disabled: frozenset[str]) -> Context:
+def program_context(
+    jaxpr: Jaxpr, lowering: Lowering, disabled: frozenset[str], strict: bool
+) -> Context:
     return Context(
         platform=platform_among(lowering.platforms),
         portable=lowering.for_export or len(lowering.platforms) > 1,
@@ -68,5 +72,6 @@ def program_context(jaxpr: Jaxpr, lowering: Lowering, disabled: frozenset[str]) 
         split_axes=argument_placements(jaxpr, lowering.shardings) if lowering.partitioned else None,
         donated=frozenset(i for i, donated in enumerate(lowering.donated) if donated),
         disabled=disabled,
+        strict=strict,
         gpu=lowering.gpu,
     )

@@ -111,6 +111,7 @@ def _matrix(formula: Callable[..., float], *positions: int) -> Op:
 _OPAQUE, _FREE = Op(), Op(work=NOTHING)
 _SIMPLE = Op(Kind.ELEMENTWISE, FLOP, axes.aligned, cycles=0.5)
 _FUNCTION = Op(Kind.ELEMENTWISE, TRANSCENDENTAL, axes.aligned, cycles=10)
+_UNVECTORISED = replace(_FUNCTION, cycles=200)
 _REDUCTION = Op(Kind.REDUCTION, arithmetic.combined, axes.reduced)
 
 # fmt: off
@@ -133,10 +134,10 @@ OPS: dict[str, Op] = {
     **_each("rsqrt exp exp2 exp2m1 expm1 log log2 log2p1 log1p logistic tanh", _FUNCTION),
     **_each("sinh cosh asinh acosh atanh erf erfc erf_inv lgamma digamma", _FUNCTION),
     **_each("sin cos sinpi cospi", replace(_FUNCTION, cycles=16)),
-    **_each("pow cbrt tan tanpi asin acos atan atan2", replace(_FUNCTION, cycles=200)),
-    **_each("asinpi acospi atanpi atan2pi bessel_i0e bessel_i1e", replace(_FUNCTION, cycles=200)),
-    **_each("igamma igammac igamma_grad_a polygamma zeta", replace(_FUNCTION, cycles=200)),
-    "regularized_incomplete_beta": replace(_FUNCTION, cycles=200),
+    **_each("asin acos atan asinpi acospi atanpi", replace(_FUNCTION, cycles=16)),
+    **_each("pow cbrt tan tanpi atan2 atan2pi bessel_i0e bessel_i1e", _UNVECTORISED),
+    **_each("igamma igammac igamma_grad_a polygamma zeta", _UNVECTORISED),
+    "regularized_incomplete_beta": _UNVECTORISED,
 
     **_each("reshape squeeze", _view(axes.of_reshape)),
     "broadcast_in_dim": _view(axes.of_broadcast),

@@ -101,7 +101,7 @@ class Pipeline:
         if _has_symbolic_shapes(jaxpr):
             symbolic = Declined("symbolic_shape", "the shapes are symbolic, so costs are unknown")
             return jaxpr, [symbolic.finding(name, source_of(jaxpr.eqns)) for name in names]
-        context = program_context(jaxpr, lowering, self.disabled)
+        context = program_context(jaxpr, lowering, self.disabled, self.strict)
         try:
             live, findings = opt_out.fenced(jaxprs.without_dead_code(jaxpr), _without_passes())
         except Declined as reason:

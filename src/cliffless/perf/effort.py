@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from cliffless.compat.jaxprs import Eqn, Jaxpr, aval_of
+from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, aval_of
 from cliffless.jaxpr.atoms import bytes_of, is_array, shape_of, size_of
 from cliffless.jaxpr.ops import ELEMENTWISE, IDENTITIES, MATHS, OPS, VIEWS, Kind, op_of
 from cliffless.jaxpr.walk import subjaxprs
@@ -26,6 +26,14 @@ def vector_cycles(name: str, dtype: np.dtype) -> float:
     if name == "div" and dtype.kind in "iu":  # no vector instruction, like `rem`
         name = "rem"
     return OPS[name].cycles * (1.5 if dtype.itemsize == 8 else 1)
+
+
+def vectors_in(array: Atom) -> int:
+    return math.ceil(size_of(array) * max(aval_of(array).dtype.itemsize, 4) / VECTOR_BYTES)
+
+
+def is_elementwise(body: Jaxpr) -> bool:
+    return not _of_body(body).launches
 
 
 @dataclass(frozen=True)
@@ -78,8 +86,9 @@ def _effort(eqn: Eqn) -> Effort:
         return replace(body, launches=launches, cycles=body.cycles * eqn.params.get("length", 1))
     arrays = [atom for atom in eqn.outvars if is_array(atom)]
     if name in _FUSIBLE and arrays and isinstance(dtype := aval_of(arrays[0]).dtype, np.dtype):
-        vectors = math.ceil(size_of(arrays[0]) * max(dtype.itemsize, 4) / VECTOR_BYTES)
-        return Effort(1, maths=name in MATHS, cycles=vectors * vector_cycles(name, dtype))
+        return Effort(
+            1, maths=name in MATHS, cycles=vectors_in(arrays[0]) * vector_cycles(name, dtype)
+        )
     cycles = sum(map(bytes_of, (*eqn.invars, *eqn.outvars))) / VECTOR_BYTES
     if name == "dot_general":
         summed = math.prod(

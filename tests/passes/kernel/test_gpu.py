@@ -18,6 +18,7 @@ from cliffless.codegen import ir
 from cliffless.codegen.gpu import launching, layouts, ptx, toolkit
 from cliffless.compat.gpus import Gpu, gpu_for
 from cliffless.passes.kernel import gpu
+from cliffless.perf.choice import MOST_TRIES, Unfit
 
 pytestmark = [pytest.mark.on_device, needs_gpu_backend]
 
@@ -35,7 +36,7 @@ def spilling(monkeypatch, does_it):
     def launch(layout, target):
         tried.append(layout)
         if does_it(layout):
-            raise launching.Spills("device_limit", "a step does not fit in the registers")
+            raise Unfit("device_limit", "a step does not fit in the registers")
         return real(layout, target)
 
     monkeypatch.setattr(module, "launch", launch)
@@ -217,7 +218,7 @@ def test_the_search_for_a_layout_that_fits_has_a_budget(monkeypatch):
     tried = spilling(monkeypatch, lambda _: True)
     monkeypatch.setattr(gpu, "seconds_of", lambda _: 0)
     assert "device_limit" in causes(jax.vmap(rotating), normal(2, 600), normal(2, 9, 600))
-    assert len(tried) == gpu._MOST_TRIES
+    assert len(tried) == MOST_TRIES
 
 
 @pytest.mark.skipif(not RUNS, reason="this is about results")

@@ -1,5 +1,7 @@
 """Sums over the batch, taken out of a loop so that its lanes can have a block each."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,13 +15,14 @@ from jax import lax
 import cliffless
 from benchmarks import bodies
 from cliffless.codegen import region
-from cliffless.codegen.lower import control
+from cliffless.codegen.lower import translator
 from cliffless.compat import jaxprs
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Declined
 from cliffless.jaxpr.scans import Scan
 from cliffless.passes.kernel import fission, gpu
 from cliffless.passes.kernel.sums import Step
+from cliffless.perf.machine import machine_for
 
 pytestmark = [pytest.mark.on_device, needs_gpu_backend]
 APART = "for the sums over its lanes"
@@ -58,21 +61,21 @@ def lstm(hidden, batch, steps=9):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """The emulator is slow at the sizes from which one block is too few."""
-    real = gpu.shortlist
+    real = gpu.offered
 
     def only_without_sums(loop, *rest):
         if (step := Step(Scan(loop))).summed and step.main:
             raise Declined("large_step", "too slow")
         return real(loop, *rest)
 
-    monkeypatch.setattr(gpu, "shortlist", only_without_sums)
-    monkeypatch.setattr(gpu, "_MARGIN", 0.01)
+    monkeypatch.setattr(gpu, "offered", only_without_sums)
+    monkeypatch.setattr(gpu, "machine_for", lambda name: replace(machine_for(name), margin=0.01))
 
 
 @pytest.fixture
 def overwrites_at_any_size(monkeypatch):
     monkeypatch.setattr(region, "_SMALLEST_REUSED_BYTES", 0)
-    for module in (control, fission):
+    for module in (translator, fission):
         monkeypatch.setattr(module, "MOST_COPIED", 0)
 
 

@@ -7,12 +7,12 @@ Its operands are the rows (or one value to fill them with), the offsets, and the
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from llvmlite import ir as llvm
 
-from cliffless.codegen.cpu import abi, threads
-from cliffless.codegen.cpu.handler import ask_for_huge_pages, begin_handler
+from cliffless.codegen.cpu.handler import Routine, pointer_at
 from cliffless.codegen.ir import INT32, INT64
 from cliffless.codegen.llvm import scalar
 from cliffless.codegen.llvm.vectors import I64, POINTER, Code, Vector
@@ -39,24 +39,18 @@ class RowScatter:
     fills: bool
 
 
-def handler_module(scatter: RowScatter) -> str:
+def routine(scatter: RowScatter) -> Routine:
     """An offset counts slots. One that is out of range drops its update."""
-    code, frame, table = begin_handler(3, 1)
     work = (scatter.updates + scatter.slots * scatter.fills) * scatter.run
-    if scatter.fills:
-        size = scatter.rows * scatter.slots * scatter.run * scatter.dtype.itemsize
-        ask_for_huge_pages(code, table, 3, size)
-    run = _emit_rows(code.builder.module, scatter)
-    per_thread = math.ceil(_ELEMENTS_PER_THREAD / work)
+    fresh = scatter.rows * scatter.slots * scatter.run * scatter.dtype.itemsize * scatter.fills
+    emit, least = partial(_emit_rows, scatter=scatter), math.ceil(_ELEMENTS_PER_THREAD / work)
     # Long chunks, so that threads seldom wait for each other's page to be cleared.
-    threads.share(code, frame, run, table, scatter.rows, per_thread, 64 * per_thread)
-    code.builder.ret(POINTER(None))
-    return str(code.builder.module)
+    return Routine(3, [fresh], emit, scatter.rows, least, 64 * least)
 
 
 def _emit_rows(module: llvm.Module, scatter: RowScatter) -> llvm.Function:
     code, dtype, run = Code.internal(module, "rows", POINTER, I64, I64), scatter.dtype, scatter.run
-    value, offsets, updates, result = (abi.field(code, code.args[0], 8 * i) for i in range(4))
+    value, offsets, updates, result = (pointer_at(code, code.args[0], i) for i in range(4))
     lanes = _VECTOR_BYTES // dtype.itemsize
 
     def in_vectors(length: int, body: Callable[[Vector, int], None]) -> None:

@@ -1,53 +1,69 @@
-"""A whole kernel as an LLVM module whose entry point is an XLA FFI handler."""
+"""The one builder of modules whose entry point is an XLA FFI handler."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from llvmlite import ir as llvm
 
-from cliffless.codegen import ir
 from cliffless.codegen.cpu import abi, threads
-from cliffless.codegen.cpu.chunks import emit_chunk
-from cliffless.codegen.cpu.schedule import Schedule
 from cliffless.codegen.llvm.vectors import I32, I64, POINTER, Code, Vector
 
 ENTRY_POINT = "handler"
 
 _HUGE_PAGE_BYTES, _MADV_HUGEPAGE = 2 * 2**20, 14
+_FRAME, _FAILED = -1, -2  # the table's entries before its pointers
 
 
-def begin_handler(inputs: int, outputs: int) -> tuple[Code, llvm.Value, llvm.Value]:
-    """A new module's entry point, its call frame, and a table of the operands and results.
+class Routine(NamedTuple):
+    """What a handler runs. Shapes are compiled in, so it gets only a table of data pointers.
 
-    Shapes are compiled in, so the handler reads only data pointers.
+    Attributes:
+        results: The bytes of each, if it is likely to be fresh memory, and otherwise 0.
+        emit: Adds `run(table, first, end)` to a module, for a range of the `units` of work.
+        smallest, largest: The units that are worth a thread, and that one call may be given.
+        failure: The error that XLA raises if `run` calls `fail`.
     """
+
+    operands: int
+    results: Sequence[int]
+    emit: Callable[[llvm.Module], llvm.Function]
+    units: int = 1
+    smallest: int = 1
+    largest: int = 1
+    failure: str = ""
+
+
+def handler_module(routine: Routine) -> str:
     module = llvm.Module("kernel")
     code = Code(llvm.Function(module, llvm.FunctionType(POINTER, [POINTER]), ENTRY_POINT))
     (frame,) = code.args
     _answer_metadata_query(code, frame)
-    return code, frame, _buffer_table(code, frame, inputs, outputs)
-
-
-def handler_module(kernel: ir.Kernel, plans: Sequence[Schedule]) -> str:
-    """The text of a module that runs the kernel's nests."""
-    counts = (sum(buffer.parts for buffer in group) for group in (kernel.inputs, kernel.outputs))
-    code, frame, buffers = begin_handler(*counts)
-    module = code.builder.module
-    firsts = ir.first_parts((*kernel.inputs, *kernel.outputs))
-    for output in kernel.outputs:
-        if output.parts == 1:
-            ask_for_huge_pages(code, buffers, firsts[output], output.bytes)
-    for number, plan in enumerate(plans):
-        run = emit_chunk(module, f"chunk{number}", plan, (*kernel.inputs, *kernel.outputs))
-        if plan.is_threaded:
-            sizes = plan.blocks, plan.smallest_chunk, plan.largest_chunk
-            threads.share(code, frame, run, buffers, *sizes)
-        else:
-            threads.run_alone(
-                code, run, buffers, code.index(plan.blocks), code.index(plan.largest_chunk)
-            )
+    table = _pointer_table(code, frame, routine.operands, len(routine.results))
+    for number, size in enumerate(routine.results, routine.operands):
+        _ask_for_huge_pages(code, table, number, size)
+    sizes = routine.units, routine.smallest, routine.largest
+    threads.share(code, frame, routine.emit(module), table, *sizes)
+    if routine.failure:
+        with code.when(~code.is_null(pointer_at(code, table, _FAILED)), likely=False):
+            message = code.constant_bytes("failure", f"cliffless: {routine.failure}\0".encode())
+            fields = message, I64(abi.RESOURCE_EXHAUSTED)
+            code.builder.ret(abi.call_api(code, frame, abi.API_ERROR_CREATE, *fields))
     code.builder.ret(POINTER(None))
     return str(module)
+
+
+def pointer_at(code: Code, table: llvm.Value, number: Vector | int) -> llvm.Value:
+    """The data of an operand, or after those of a result."""
+    return code.builder.load(code.offset(table, number, 8), typ=POINTER)
+
+
+def frame_of(code: Code, table: llvm.Value) -> llvm.Value:
+    return pointer_at(code, table, _FRAME)
+
+
+def fail(code: Code, table: llvm.Value) -> None:
+    code.fetch_and_add(code.offset(table, _FAILED, 8), 1)
 
 
 def _answer_metadata_query(code: Code, frame: llvm.Value) -> None:
@@ -64,7 +80,7 @@ def _answer_metadata_query(code: Code, frame: llvm.Value) -> None:
             builder.ret(POINTER(None))
 
 
-def ask_for_huge_pages(code: Code, buffers: llvm.Value, number: int, size: int) -> None:
+def _ask_for_huge_pages(code: Code, buffers: llvm.Value, number: int, size: int) -> None:
     """A large output is often fresh memory, and faulting in small pages can outweigh the loop.
 
     NumPy gives the same advice for its own arrays. If it is refused, nothing is lost but speed.
@@ -76,15 +92,14 @@ def ask_for_huge_pages(code: Code, buffers: llvm.Value, number: int, size: int) 
         code.call("madvise", I32, first.value, length.value, I32(_MADV_HUGEPAGE))
 
 
-def _buffer_table(code: Code, frame: llvm.Value, inputs: int, outputs: int) -> llvm.Value:
-    """An array of the data pointers: the inputs', then the outputs'."""
-    table = code.stack(8 * (inputs + outputs))
+def _pointer_table(code: Code, frame: llvm.Value, inputs: int, outputs: int) -> llvm.Value:
+    table = code.offset(code.stack(8 * (inputs + outputs - _FAILED)), -_FAILED, 8)
+    for entry, value in ((_FRAME, frame), (_FAILED, POINTER(None))):
+        code.builder.store(value, code.offset(table, entry, 8))
 
     def copy_pointers(group: int, first: int, count: int) -> None:
         def copy(index: Vector) -> None:
-            buffer = code.builder.load(
-                code.offset(abi.field(code, frame, group), index, 8), typ=POINTER
-            )
+            buffer = pointer_at(code, abi.field(code, frame, group), index)
             code.builder.store(
                 abi.field(code, buffer, abi.BUFFER_DATA), code.offset(table, index + first, 8)
             )

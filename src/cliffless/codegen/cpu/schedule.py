@@ -1,197 +1,190 @@
-"""How a nest is laid out on a CPU.
+"""How a kernel is laid out on a CPU, and what it is expected to take.
 
-The inner lane axes are flattened and cut into *blocks*, each a few vector registers wide so that
-independent chains of arithmetic overlap. Consecutive blocks make up a *chunk*, which one thread
-runs. A block keeps its carries in registers while it steps.
+Lanes run in *groups*. A group of one vectorises each stage along the stage's own axes. A wider one
+has a lane in each vector element, and may be several registers wide, so that chains of arithmetic
+overlap. Consecutive groups make up a *share*, which a thread claims, and which has its own part of
+a spare result as scratch memory.
 
-A block that ran through all the steps alone would touch a new page at each one. So when a loop
-streams memory, a chunk goes through the steps in *tiles*: every block takes a few steps, then every
-block takes the next few. Between tiles, the carries wait on the stack.
+A group that ran through all of a scan's steps alone would touch a new page at each one. So where
+a scan streams memory, its steps go in *strips*: every group of a share takes a few steps, and then
+every group takes the next few. Between strips, a group's state waits on the stack.
 """
 
-import enum
 import math
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from cliffless.codegen import ir
+from cliffless.codegen.cpu.estimate import Load, load_of
+from cliffless.codegen.flatten import flattened
+from cliffless.codegen.llvm import workspace
+from cliffless.codegen.llvm.tiles import Group, cycles_of
 from cliffless.codegen.llvm.vectors import power_of_two
-from cliffless.perf.effort import CYCLE_SECONDS, vector_cycles
+from cliffless.perf.machine import Machine, Usage
 
-_VECTORS_PER_BLOCK = 4
-_VECTORS_PER_SMALL_BLOCK = 8  # for a body of a few operations, which is all latency
-_CODE_BUDGET = 400  # cycles in one step of one block, which is a proxy for LLVM's compile time
-_STREAMS_PER_TILE = 8  # what hardware prefetchers follow
-_SPILL_BYTES = 16 * 1024  # per chunk, to stay in the first-level cache
-_SECONDS_PER_THREAD = 40e-6  # less work than this does not repay waking a thread
-_TRIP_CYCLES = 10
-_SCATTERED_CYCLES = 2  # per lane, and again for each axis that has to be divided out
-
-
-class Access(enum.Enum):
-    """How the addresses of a block's lanes relate."""
-
-    SHARED = enum.auto()
-    CONTIGUOUS = enum.auto()
-    SCATTERED = enum.auto()
+_FEWEST_DOUBLE_GROUPS, _MOST_DOUBLED_CODE = 16, 500
+_MOST_LOCAL_BYTES, _MOST_STACK_BYTES = 1024, 64 * 1024
+_SECONDS_PER_SHARE = 40e-6  # less work than this does not repay waking a thread
+_FEWEST_SHARES_IF_SPLIT, _SHARES_PER_CORE, _MOST_WORKSPACE_BYTES = 64, 4, 2**19
+_REGISTERS_PER_GROUP, _REGISTERS_PER_LIGHT_GROUP, _LIGHT_STEP = 4, 8, 4
+_SECONDS_PER_CODE = 0.5e-3  # in LLVM
+_CODE_BUDGET = 400  # cycles in one step of one group, which is a proxy for LLVM's compile time
+_STREAMS_PER_STRIP = 8  # what hardware prefetchers follow
+_WAITING_BYTES = 16 * 1024  # of a share's states, to stay in the first-level cache
 
 
-def stride_along(address: ir.Affine, axes: tuple[ir.Axis, ...]) -> int | None:
-    """The distance between neighbours when the axes are flattened, or None if it varies."""
-    stride = address.factor(axes[-1]) if axes else 0
-    dense = (math.prod(axis.extent for axis in axes[i + 1 :]) for i in range(len(axes)))
-    return stride if list(map(address.factor, axes)) == [stride * size for size in dense] else None
-
-
-def access_along(address: ir.Affine, axes: tuple[ir.Axis, ...]) -> Access:
-    stride = stride_along(address, axes)
-    return Access.SHARED if stride == 0 else Access.CONTIGUOUS if stride == 1 else Access.SCATTERED
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Schedule:
-    """`steps_per_tile` is None if each block runs the whole nest in one go."""
+    """`stall` is by how much a group is too narrow to hide the latency of its operations."""
 
-    nest: ir.Nest
-    outer: tuple[ir.Axis, ...]
-    inner: tuple[ir.Axis, ...]
-    varying: frozenset[ir.Value]
-    width: int
-    lanes_per_vector: int
-    cycles_per_step: float  # of one block
-    steps_per_tile: int | None
+    kernel: ir.Kernel
+    group: Group
+    machine: Machine
+    stall: float = 1
 
     @property
-    def row_length(self) -> int:
-        return math.prod(axis.extent for axis in self.inner)
+    def axes(self) -> list[ir.Axis]:
+        """The lane axes, with the one that groups lie along counted in groups, and last."""
+        lane = self.group.lane
+        along = [ir.Axis(math.ceil(lane.extent / self.group.width))] if lane else []
+        return [*(axis for axis in self.kernel.lanes if axis is not lane), *along]
 
-    def padded(self, lanes: int) -> int:
-        """The width of the vectors in a block of this many lanes."""
-        return lanes if lanes <= self.lanes_per_vector else power_of_two(lanes)
+    @cached_property
+    def groups(self) -> int:
+        return math.prod(axis.extent for axis in self.axes)
 
-    @property
-    def blocks_per_row(self) -> int:
-        """The last one is narrower if the width does not divide the row."""
-        return math.ceil(self.row_length / self.width)
+    @cached_property
+    def lifetimes(self) -> dict[ir.Buffer, tuple[int, int]]:
+        return workspace.lifetimes(self.kernel.body)
 
-    @property
-    def blocks(self) -> int:
-        return math.prod(axis.extent for axis in self.outer) * self.blocks_per_row
+    @cached_property
+    def local(self) -> frozenset[ir.Buffer]:
+        """The scratch buffers that are on the stack, or in registers."""
+        local, stack = set(), 0
+        for buffer in sorted(self.lifetimes, key=self.group.bytes_of):
+            stack += (size := self.group.bytes_of(buffer))
+            if size <= _MOST_LOCAL_BYTES and stack <= _MOST_STACK_BYTES:
+                local.add(buffer)
+        return frozenset(local)
 
-    @property
-    def seconds(self) -> float:
-        """The estimated time on one thread."""
-        loop = split_at_loop(self.nest)[1]
-        return self.blocks * loop.counter.extent * self.cycles_per_step * CYCLE_SECONDS
-
-    @property
-    def repeated_work(self) -> float:
-        """Our arithmetic, over that of a loop that computes each value once, at its own shape.
-
-        It exceeds 1 when much of the body does not depend on some lane axis.
-        """
-        loop = split_at_loop(self.nest)[1]
-        along = {axis: ir.varying_along(self.nest.body, [axis]) for axis in self.nest.lanes}
-
-        def vectors(value: ir.Value) -> float:
-            lanes = math.prod(axis.extent for axis, varying in along.items() if value in varying)
-            return max(1, lanes / self.lanes_per_vector)
-
-        ours, constants = 0.0, ir.constant_values(self.nest.body)
-        once = _TRIP_CYCLES + 2 * sum(vectors(carry.current) for carry in loop.carries)
-        for statement in loop.body:
-            if isinstance(statement, ir.Compute):
-                per_block = self.width / self.lanes_per_vector * (statement.result in self.varying)
-                cycles = _cycles(statement, constants)
-                ours += cycles * self.blocks * max(1, per_block)
-                once += cycles * vectors(statement.result)
-            elif isinstance(statement, ir.Store) and isinstance(statement.value, ir.Value):
-                once += 2 * vectors(statement.value)
-        return ours / once
+    @cached_property
+    def workspace(self) -> tuple[dict[ir.Buffer, int], int]:
+        """The offset of each other scratch buffer, and the bytes that a share needs."""
+        sizes = {b: self.group.bytes_of(b) for b in self.lifetimes if b not in self.local}
+        return workspace.packed(sizes, self.lifetimes)
 
     @property
-    def smallest_chunk(self) -> int:
-        return min(self.blocks, math.ceil(self.blocks * _SECONDS_PER_THREAD / self.seconds))
+    def workspace_bytes(self) -> int:
+        return self.shares * self.workspace[1]
+
+    @cached_property
+    def load(self) -> Load:
+        """Of one group."""
+        return load_of(self.kernel.body, self.group)
 
     @property
-    def is_threaded(self) -> bool:
-        return self.blocks >= 2 * self.smallest_chunk
+    def code_size(self) -> float:
+        has_remainder = self.group.lane and self.group.lane.extent % self.group.width
+        return self.load.code_size * (2 if has_remainder else 1)
+
+    @cached_property
+    def shares(self) -> int:
+        fitting = max(self.groups // 2, _MOST_WORKSPACE_BYTES // max(self.workspace[1], 1))
+        most = max(_FEWEST_SHARES_IF_SPLIT, _SHARES_PER_CORE * self.machine.cores)
+        worthwhile = int(self.groups * self.machine.seconds(self.load.usage) / _SECONDS_PER_SHARE)
+        return max(1, min(self.groups, most, fitting, worthwhile))
 
     @property
-    def largest_chunk(self) -> int:
-        if self.steps_per_tile is None:
-            return self.blocks
-        return min(self.blocks, max(1, _SPILL_BYTES // max(1, self.spill_layout()[1])))
+    def speed_up(self) -> float:
+        return self.machine.speed_up(self.shares)
 
-    def spill_layout(self) -> tuple[dict[ir.Value, int], int]:
-        """Where a block keeps each value between tiles, and the bytes that it needs in all."""
-        before, loop, after = split_at_loop(self.nest)
-        carried: set[object] = {carry.next for carry in loop.carries}
-        needed = carried.union(*(ir.symbols_read(s) for s in ir.walk([*loop.body, *after])))
-        needed -= ir.constant_values(before).keys()  # recomputed, so that LLVM still sees them
-        earlier = [s.result for s in before if isinstance(s, ir.Compute | ir.Position | ir.Load)]
-        values = [c.current for c in loop.carries] + [value for value in earlier if value in needed]
-        offsets, size = {}, 0
-        for value in values:
-            offsets[value] = size
-            lanes = self.padded(self.width) if value in self.varying else 1
-            size += math.ceil(lanes * value.dtype.itemsize / 32) * 32
-        return offsets, size
+    @property
+    def usage(self) -> Usage:
+        work = self.load.usage * (self.groups * self.stall / self.speed_up)
+        return work + {"wake": self.speed_up > 1}
 
+    @property
+    def compile_seconds(self) -> float:
+        return self.code_size * _SECONDS_PER_CODE
 
-def split_at_loop(
-    nest: ir.Nest,
-) -> tuple[tuple[ir.Statement, ...], ir.Loop, tuple[ir.Statement, ...]]:
-    """The statements before the nest's main loop, that loop, and the statements after it."""
-    index, loop = next((i, s) for i, s in enumerate(nest.body) if isinstance(s, ir.Loop))
-    return nest.body[:index], loop, nest.body[index + 1 :]
+    @cached_property
+    def state(self) -> tuple[dict[ir.Buffer, int], int]:
+        """Where each buffer that outlasts a step waits between strips, and a group's bytes."""
+        before, loop, after = self.kernel.around_loop()
+        later = workspace.lifetimes([loop, *after])
+        sizes = {b: self.group.bytes_of(b) for b in workspace.lifetimes(before) if b in later}
+        return workspace.packed(sizes, dict.fromkeys(sizes, (0, 0)), alignment=32)
 
+    @cached_property
+    def strip(self) -> int | None:
+        """The steps in a strip, or None if each group runs the whole loop in one go."""
+        if self.groups == 1 or self.workspace[1] or not is_scalar(self.kernel):
+            return None
+        loop = self.kernel.around_loop()[1]
+        streams = sum(map(self._is_a_stream, ir.walk(loop.body)))
+        steps = max(2, _STREAMS_PER_STRIP // max(streams, 1))
+        return steps if streams and steps < loop.counter.extent else None
 
-def schedule(nest: ir.Nest, vector_bytes: int) -> Schedule:
-    """Flatten as many inner axes as is fastest: more makes fuller vectors, but may scatter."""
-    splits = range(max(1, len(nest.lanes)))
-    return min((_split_at(nest, i, vector_bytes) for i in splits), key=lambda plan: plan.seconds)
+    @property
+    def groups_per_strip(self) -> int:
+        return min(self.groups, max(1, _WAITING_BYTES // max(1, self.state[1])))
 
-
-def _cycles(statement: ir.Compute, constants: Container[ir.Value]) -> float:
-    last = statement.operands[-1]
-    is_constant = isinstance(last, ir.Constant) or last in constants
-    if statement.op in ("div", "rem") and is_constant and last.dtype in ir.INTEGERS:
-        return 8 * vector_cycles("mul", last.dtype)  # LLVM multiplies and shifts instead
-    return vector_cycles(statement.op, last.dtype)
+    def _is_a_stream(self, each: ir.Statement) -> bool:
+        if not isinstance(each, ir.Load | ir.Store) or each.buffer.lanes is not None:
+            return False
+        return any(isinstance(s, ir.Value) or s in self.kernel.lanes for s, _ in each.address.terms)
 
 
-def _split_at(nest: ir.Nest, split: int, vector_bytes: int) -> Schedule:
-    outer, inner = nest.lanes[:split], nest.lanes[split:]
-    varying = frozenset(ir.varying_along(nest.body, inner))
-    loop = split_at_loop(nest)[1]
-    values = [s.result for s in loop.body if isinstance(s, ir.Compute | ir.Load)]
+def is_scalar(kernel: ir.Kernel) -> bool:
+    """Whether it is one scan in which each lane has only scalars."""
+    others = [each for each in ir.walk(kernel.body) if ir.bodies_of(each)]
+    others = [each for each in others if not isinstance(each, ir.Stage) or each.axes]
+    return len(others) == 1 and isinstance(others[0], ir.Loop) and others[0] in kernel.body
+
+
+def schedules(kernel: ir.Kernel, machine: Machine, vector_bytes: int) -> Iterator[Schedule]:
+    """The layouts that are worth estimating."""
+    if kernel.lanes and is_scalar(kernel):
+        yield from _across_lanes(kernel, machine, vector_bytes)
+        return
+    yield Schedule(kernel, Group(vector_bytes), machine)
+    if not kernel.lanes:
+        return
+    buffers = (b for statement in kernel.body for b in workspace.buffers_in(statement))
+    full = vector_bytes // (8 if any(b.dtype == ir.FLOAT64 for b in buffers) else 4)
+    lane = max(reversed(kernel.lanes), key=lambda axis: min(axis.extent, full))
+    single = Schedule(kernel, Group(vector_bytes, lane, min(full, lane.extent)), machine)
+    is_small = single.code_size <= _MOST_DOUBLED_CODE
+    has_while = any(isinstance(each, ir.While) for each in ir.walk(kernel.body))
+    if lane.extent >= _FEWEST_DOUBLE_GROUPS * 2 * full and is_small and not has_while:
+        yield replace(single, group=Group(vector_bytes, lane, 2 * full))  # hides latency
+    else:
+        yield single
+
+
+def _across_lanes(kernel: ir.Kernel, machine: Machine, vector_bytes: int) -> Iterator[Schedule]:
+    """Flattening more of the last axes makes fuller groups, but may scatter their addresses."""
+    stages = [each for each in kernel.around_loop()[1].body if isinstance(each, ir.Stage)]
+    varying = [each for stage in stages for each in stage.body if stage.varies(each, kernel.lanes)]
+    computes = [each for each in varying if isinstance(each, ir.Compute)]
+    loads = [each for each in varying if isinstance(each, ir.Load)]
     # A bfloat16 takes four bytes in a register, and a boolean as many as what it selects.
-    sizes = (max(v.dtype.itemsize, 4 * (v.dtype in ir.FLOATS)) for v in values if v in varying)
-    per_vector = vector_bytes // max(sizes, default=4)
-
-    vector_cost = scalar_cost = lane_cost = 0.0
-    streams, constants = 0, ir.constant_values(nest.body)
-    for statement in ir.walk(loop.body):
-        if isinstance(statement, ir.Compute):
-            cycles = _cycles(statement, constants)
-            vector_cost += cycles * (statement.result in varying)
-            scalar_cost += cycles * (statement.result not in varying)
-        elif isinstance(statement, ir.Position | ir.Load | ir.Store):
-            access = access_along(statement.address, inner)
-            streams += any(map(statement.address.factor, nest.lanes))
-            scalar_cost += access is Access.SHARED
-            vector_cost += access is Access.CONTIGUOUS
-            lane_cost += (access is Access.SCATTERED) * _SCATTERED_CYCLES * len(inner)
-
-    row = math.prod(axis.extent for axis in inner)
-    most = _VECTORS_PER_SMALL_BLOCK if vector_cost <= 4 else _VECTORS_PER_BLOCK
-    most = min(most, power_of_two(int(_CODE_BUDGET / max(vector_cost, 1)) // 2 + 1))
-    vectors = min(most, power_of_two(math.ceil(row / per_vector)))
-    width = min(row, vectors * per_vector)
-    # One vector alone waits on its own latency about as long as a full block takes.
-    cycles = max(vectors, most / 2) * vector_cost + scalar_cost + width * lane_cost + 1
-
-    tile = max(2, _STREAMS_PER_TILE // max(streams, 1))
-    tiled = streams and (outer or width < row) and tile < loop.counter.extent
-    return Schedule(nest, outer, inner, varying, width, per_vector, cycles, tile if tiled else None)
+    dtypes = {each.result.dtype for each in loads}
+    dtypes |= {each.result.dtype for each in computes} - {ir.INT64}  # which are mostly addresses
+    size = max((max(dtype.itemsize, 4 * (dtype in ir.FLOATS)) for dtype in dtypes), default=4)
+    per_register = vector_bytes // size
+    cycles = sum(cycles_of(each, per_register, per_register) for each in computes)
+    cycles += sum(isinstance(s, ir.Load | ir.Store) and s.buffer.lanes is None for s in varying)
+    most = _REGISTERS_PER_LIGHT_GROUP if cycles <= _LIGHT_STEP else _REGISTERS_PER_GROUP
+    most = min(most, power_of_two(int(_CODE_BUDGET / max(cycles, 1)) // 2 + 1))
+    if any(isinstance(symbol, ir.Value) for each in loads for symbol, _ in each.address.terms):
+        most = min(most, 2)  # a gather has code for each lane
+    for kept in reversed(range(len(kernel.lanes))):
+        lane, body = flattened(kernel.body, kernel.lanes[kept:])
+        registers = min(most, power_of_two(math.ceil(lane.extent / per_register)))
+        group = Group(vector_bytes, lane, min(lane.extent, registers * per_register))
+        flat = replace(kernel, lanes=(*kernel.lanes[:kept], lane), body=body)
+        yield Schedule(flat, group, machine, stall=max(1, most / 2 / registers))
+        if lane.extent % (most * per_register) == 0:
+            return

@@ -1,4 +1,4 @@
-"""Sharing a range of blocks with XLA's thread pool, in LLVM IR.
+"""Sharing units of work with XLA's thread pool, in LLVM IR.
 
 The caller claims chunks like any helper, and waits only for chunks that were claimed. So it
 finishes even if the pool is busy and no helper ever starts. A helper may therefore start after
@@ -11,7 +11,7 @@ from cliffless.codegen.cpu import abi
 from cliffless.codegen.llvm.vectors import I32, I64, POINTER, VOID, Code, Vector
 
 # The job's fields.
-_FUNCTION, _BUFFERS, _BLOCKS, _CHUNK, _CLAIMED, _FINISHED, _REFERENCES = range(0, 56, 8)
+_FUNCTION, _BUFFERS, _UNITS, _CHUNK, _CLAIMED, _FINISHED, _REFERENCES = range(0, 56, 8)
 _JOB_BYTES = 56
 
 
@@ -26,13 +26,13 @@ def _emit_drain(module: llvm.Module) -> llvm.Function:
     """drain(job): run chunks until none is left."""
     code = Code.internal(module, "drain", POINTER)
     builder, (job,) = code.builder, code.args
-    blocks, chunk = (code.index(abi.field(code, job, name, I64)) for name in (_BLOCKS, _CHUNK))
+    units, chunk = (code.index(abi.field(code, job, name, I64)) for name in (_UNITS, _CHUNK))
     claim = builder.append_basic_block("claim")
     builder.branch(claim)
     builder.position_at_end(claim)
     first = code.fetch_and_add(code.offset(job, _CLAIMED), chunk)
-    with code.when(first < blocks):
-        end = (first + chunk).at_most(blocks)
+    with code.when(first < units):
+        end = (first + chunk).at_most(units)
         run, buffers = abi.field(code, job, _FUNCTION), abi.field(code, job, _BUFFERS)
         abi.call_pointer(code, run, VOID, buffers, first.value, end.value)
         code.fetch_and_add(code.offset(job, _FINISHED), end - first)
@@ -62,48 +62,48 @@ def _thread_count(code: Code, frame: llvm.Value) -> Vector:
     return code.index(abi.field(code, count, 0, I64)).at_least(1)
 
 
-def _wait(code: Code, job: llvm.Value, blocks: Vector) -> None:
+def _wait(code: Code, job: llvm.Value, units: Vector) -> None:
     builder = code.builder
     poll = builder.append_basic_block("poll")
     builder.branch(poll)
     builder.position_at_end(poll)
     finished = builder.load_atomic(code.offset(job, _FINISHED), "acquire", 8, typ=I64)
-    with code.when(code.index(finished) < blocks):
+    with code.when(code.index(finished) < units):
         code.call("sched_yield", I32)
         builder.branch(poll)
 
 
-def run_alone(
-    code: Code, run: llvm.Value, buffers: llvm.Value, blocks: Vector, chunk: Vector
+def _run_alone(
+    code: Code, run: llvm.Value, buffers: llvm.Value, units: Vector, chunk: Vector
 ) -> None:
     def run_chunk(first: Vector) -> None:
-        end = (first + chunk).at_most(blocks)
+        end = (first + chunk).at_most(units)
         abi.call_pointer(code, run, VOID, buffers, first.value, end.value)
 
-    code.loop(0, blocks, run_chunk, step=chunk)
+    code.loop(0, units, run_chunk, step=chunk)
 
 
 def _emit_share(module: llvm.Module) -> llvm.Function:
-    """share(frame, chunk function, buffers, blocks, smallest chunk, largest chunk)."""
+    """share(frame, chunk function, buffers, units, smallest chunk, largest chunk)."""
     if "share" in module.globals:
         return module.globals["share"]
     drain = _emit_drain(module)
     helper = _emit_helper(module, drain)
     code = Code.internal(module, "share", POINTER, POINTER, POINTER, I64, I64, I64)
     builder, (frame, run, buffers) = code.builder, code.args[:3]
-    blocks, smallest, largest = map(code.index, code.args[3:])
+    units, smallest, largest = map(code.index, code.args[3:])
 
     def divide_up(total: Vector, parts: Vector) -> Vector:
         return (total + parts - 1) // parts
 
-    threads = _thread_count(code, frame).at_most(blocks // smallest)
+    threads = _thread_count(code, frame).at_most(units // smallest)
     # Equal chunks, and the same number for each thread.
-    chunk = divide_up(blocks, threads * divide_up(blocks, threads * largest))
+    chunk = divide_up(units, threads * divide_up(units, threads * largest))
     job = code.call("malloc", POINTER, I64(_JOB_BYTES))
     with code.when(code.is_null(job), likely=False):
-        run_alone(code, run, buffers, blocks, chunk)
+        _run_alone(code, run, buffers, units, chunk)
         builder.ret_void()
-    fields = (run, buffers, blocks.value, chunk.value, I64(0), I64(0), threads.value)
+    fields = (run, buffers, units.value, chunk.value, I64(0), I64(0), threads.value)
     for index, value in enumerate(fields):
         builder.store(value, code.offset(job, index, 8))
 
@@ -116,16 +116,16 @@ def _emit_share(module: llvm.Module) -> llvm.Function:
     with code.when(threads > 1):
         code.loop(1, threads, ask_for_help)
     builder.call(drain, [job])
-    _wait(code, job, blocks)
+    _wait(code, job, units)
     _release(code, job)
     builder.ret_void()
     return code.function
 
 
 def share(code: Code, frame: llvm.Value, run: llvm.Value, buffers: llvm.Value, *sizes: int) -> None:
-    """Call `run(buffers, first, end)` on all blocks, with the pool if there are enough."""
-    blocks, smallest, _ = sizes
-    if blocks < 2 * smallest:
-        code.builder.call(run, [buffers, I64(0), I64(blocks)])
+    """Call `run(buffers, first, end)` on all units, with the pool if there are enough."""
+    units, smallest, largest = sizes
+    if units < 2 * smallest:
+        _run_alone(code, run, buffers, code.index(units), code.index(largest))
     else:
         code.builder.call(_emit_share(code.builder.module), [frame, run, buffers, *map(I64, sizes)])

@@ -12,22 +12,22 @@ from typing import NamedTuple, TypeAlias
 from cliffless.codegen import ir
 
 
-class Region(NamedTuple):
+class Span(NamedTuple):
     memory: object
     start: int
     end: int
 
-    def overlaps(self, other: "Region") -> bool:
+    def overlaps(self, other: "Span") -> bool:
         return self.memory == other.memory and self.start < other.end and other.start < self.end
 
 
-Pending: TypeAlias = frozenset[tuple[Region, bool]]  # since the last barrier, and whether written
+Pending: TypeAlias = frozenset[tuple[Span, bool]]  # since the last barrier, and whether written
 _NOTHING: Pending = frozenset()
 
 
 def unordered_outputs(kernel: ir.Kernel) -> set[ir.Buffer]:
     """Those in which each element is written once and never read, as a scan's rows are."""
-    accesses = [s for s in ir.walk(kernel.nests[0].body) if isinstance(s, ir.Load | ir.Store)]
+    accesses = [s for s in ir.walk(kernel.body) if isinstance(s, ir.Load | ir.Store)]
     counts = Counter(access.buffer for access in accesses)
     return {
         access.buffer
@@ -40,15 +40,15 @@ def unordered_outputs(kernel: ir.Kernel) -> set[ir.Buffer]:
 
 
 def with_barriers(
-    body: Sequence[ir.Statement], regions: Mapping[ir.Buffer, Region]
+    body: Sequence[ir.Statement], spans: Mapping[ir.Buffer, Span]
 ) -> tuple[ir.Statement, ...]:
-    """`regions` has each buffer that one thread may write and another use."""
-    return _Inserter(regions).sequence(body, _NOTHING)[0]
+    """`spans` has each buffer that one thread may write and another use."""
+    return _Inserter(spans).sequence(body, _NOTHING)[0]
 
 
 class _Inserter:
-    def __init__(self, regions: Mapping[ir.Buffer, Region]) -> None:
-        self._regions = regions
+    def __init__(self, spans: Mapping[ir.Buffer, Span]) -> None:
+        self._spans = spans
 
     def sequence(
         self, body: Sequence[ir.Statement], pending: Pending
@@ -88,7 +88,7 @@ class _Inserter:
 
     def _accesses(self, statement: ir.Statement) -> Pending:
         return frozenset(
-            (self._regions[each.buffer], isinstance(each, ir.Store))
+            (self._spans[each.buffer], isinstance(each, ir.Store))
             for each in ir.walk([statement])
-            if isinstance(each, ir.Load | ir.Store) and each.buffer in self._regions
+            if isinstance(each, ir.Load | ir.Store) and each.buffer in self._spans
         )

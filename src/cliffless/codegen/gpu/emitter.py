@@ -61,7 +61,7 @@ def thread_module(layout: Layout) -> str:
             pointers[buffer] = code.offset(
                 code.args[-1], lane * layout.spilled_bytes + layout.spilled[buffer]
             )
-    _ThreadEmitter(code, layout, pointers, unravel(lane, layout.kernel.nests[0].lanes), thread).run(
+    _ThreadEmitter(code, layout, pointers, unravel(lane, layout.kernel.lanes), thread).run(
         layout.body
     )
     code.builder.ret_void()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cliffless.codegen import ir
 from cliffless.codegen.gpu.layout import WARP, Layout
 from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
-from cliffless.codegen.llvm.tiles import Tile, axes_read, weighted
+from cliffless.codegen.llvm.tiles import Tile, weighted
 from cliffless.jaxpr.ops import MATHS
 
 MEMORY_LATENCY = 600  # cycles
@@ -79,11 +79,11 @@ def _stage(stage: ir.Stage, layout: Layout, counters: frozenset[ir.Axis]) -> Est
     across = (
         stage.axes[-1:]
         if layout.is_dealt_out(stage)
-        else layout.kernel.nests[0].lanes[-1:] * (layout.team == 1)
+        else layout.kernel.lanes[-1:] * (layout.team == 1)
     )
     instructions = code_size = lines = near_loads = far_loads = 0.0
     for statement, runs in weighted(stage.body):
-        axes = axes_read(statement, tile.along)
+        axes = ir.axes_read(statement, tile.along)
         copies = math.prod(count for axis, count in tile.copies.items() if axis in axes)
         size = copies * _instructions(statement, layout)
         instructions += runs * size
@@ -128,7 +128,7 @@ def _is_far(load: ir.Load, layout: Layout, counters: frozenset[ir.Axis]) -> bool
     """Whether it is likely to miss the multiprocessor's own cache."""
     if load.buffer in layout.private or load.buffer in layout.shared:
         return False
-    terms, lanes = load.address.terms, layout.kernel.nests[0].lanes
+    terms, lanes = load.address.terms, layout.kernel.lanes
     reach = math.prod(s.extent for s, _ in terms if isinstance(s, ir.Axis) and s not in lanes)
     if any(isinstance(symbol, ir.Value) for symbol, _ in terms):
         reach = load.buffer.size

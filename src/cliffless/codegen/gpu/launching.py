@@ -9,15 +9,11 @@ from cliffless.codegen.gpu import toolkit
 from cliffless.codegen.gpu.layout import Layout
 from cliffless.codegen.gpu.ptx import Ptx, compile_ptx
 from cliffless.compat.gpus import Gpu
-from cliffless.jaxpr.findings import Declined
+from cliffless.perf.choice import Unfit
 
 TARGET = "__gpu$xla.gpu.ptx"
 
 _MOST_SPILLED_BYTES = 256  # a few spills stay in the first-level cache
-
-
-class Spills(Declined):
-    """The layout needs more registers than a thread has. Another may fit."""
 
 
 def assembled(layout: Layout, capability: int) -> tuple[Ptx, toolkit.Usage | None]:
@@ -36,7 +32,7 @@ def launch(layout: Layout, gpu: Gpu) -> Launch:
     """XLA takes any text as PTX and fails only at the launch, so it is assembled here first."""
     ptx, usage = assembled(layout, gpu.capability)
     if usage is not None and usage.spilled_bytes > _MOST_SPILLED_BYTES:
-        raise Spills("device_limit", "a step does not fit in the registers")
+        raise Unfit("device_limit", "a step does not fit in the registers")
     sizes = {f"{level}_{axis}": 1 for level in ("grid", "block") for axis in "xyz"}
     sizes |= {"grid_x": layout.blocks, "block_x": layout.threads, "shared_mem_bytes": 0}
     kernel = {"name": ptx.name, "kernel_type": "ptx", "kernel_data": ptx.text}

@@ -1,4 +1,4 @@
-"""How a nest of stages is laid out on a GPU.
+"""How a kernel is laid out on a GPU.
 
 A *team* of threads runs each lane. A team of one keeps its scratch buffers in registers, and its
 neighbours in the warp have the neighbouring lanes. A larger team is a block: it deals out each
@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cliffless.codegen import ir
-from cliffless.codegen.llvm.tiles import Group, Tile, dependence
+from cliffless.codegen.llvm.tiles import Group, Tile
 
 WARP = 32
 SCALAR = Group(vector_bytes=0)
@@ -40,7 +40,7 @@ class Layout:
 
     @property
     def lanes(self) -> int:
-        return math.prod(axis.extent for axis in self.kernel.nests[0].lanes)
+        return math.prod(axis.extent for axis in self.kernel.lanes)
 
     @property
     def threads(self) -> int:
@@ -87,4 +87,4 @@ class Layout:
                 sides = range(min(most, positions // self.team), 1, -1)
                 copies[axis] = next((side for side in sides if axis.extent % side == 0), 1)
                 positions //= copies[axis]
-        return Tile({}, copies, dependence(stage), 1)
+        return Tile({}, copies, stage.along, 1)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cliffless.codegen import ir
 from cliffless.codegen.gpu import prefetch
-from cliffless.codegen.gpu.barriers import Region, unordered_outputs, with_barriers
+from cliffless.codegen.gpu.barriers import Span, unordered_outputs, with_barriers
 from cliffless.codegen.gpu.estimate import MEMORY_LATENCY, team_estimate
 from cliffless.codegen.gpu.layout import WARP, Layout
 from cliffless.codegen.llvm import workspace
@@ -22,7 +22,7 @@ _ALIGNMENT = 16
 
 
 def layouts(kernel: ir.Kernel) -> Iterator[Layout]:
-    body = kernel.nests[0].body
+    body = kernel.body
     spans = workspace.lifetimes(body)
     if _words(spans, spans) <= _MOST_WORDS:
         yield _layout(kernel, _prefetched_in_registers(_layout(kernel, body, 1)), 1)
@@ -57,10 +57,10 @@ def _layout(kernel: ir.Kernel, body: Sequence[ir.Statement], team: int) -> Layou
             far.update([near.popitem()])
     spilled, spilled_bytes = workspace.packed(far, spans)
     if team > 1:
-        regions = {b: Region(b, 0, 1) for b in set(kernel.outputs) - unordered_outputs(kernel)}
+        memory = {b: Span(b, 0, 1) for b in set(kernel.outputs) - unordered_outputs(kernel)}
         for name, offsets in (("shared", shared), ("spilled", spilled)):
-            regions |= {b: Region(name, start, start + b.bytes) for b, start in offsets.items()}
-        body = with_barriers(body, regions)
+            memory |= {b: Span(name, start, start + b.bytes) for b, start in offsets.items()}
+        body = with_barriers(body, memory)
     return Layout(kernel, tuple(body), team, private, shared, shared_bytes, spilled, spilled_bytes)
 
 
@@ -85,7 +85,7 @@ def _prefetched_in_registers(plain: Layout) -> list[ir.Statement]:
 
 def _prefetched_in_shared_memory(kernel: ir.Kernel) -> list[ir.Statement]:
     body: list[ir.Statement] = []
-    for statement in kernel.nests[0].body:
+    for statement in kernel.body:
         if isinstance(statement, ir.Loop):
             streams, size = _fitting(prefetch.streams_of(statement, kernel), _MOST_CHUNK_BYTES, 1)
             if streams:

@@ -6,7 +6,7 @@ meanwhile. So the steps go in *chunks*, and a chunk's rows are loaded together.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -30,7 +30,7 @@ class Stream:
 
 def streams_of(loop: ir.Loop, kernel: ir.Kernel) -> list[Stream]:
     """Those that a sum runs through first, since it would wait again and again. Then by size."""
-    outer, found = {loop.counter, *kernel.nests[0].lanes}, defaultdict(list)
+    outer, found = {loop.counter, *kernel.lanes}, defaultdict(list)
     for load in ir.walk(loop.body):
         if (
             isinstance(load, ir.Load)
@@ -111,9 +111,9 @@ def chunked(
             each += [_copy(coming, current), fill(stream, coming, Affine.of(chunk) + 1)]
         else:
             each.append(fill(stream, current, Affine.of(chunk)))
-    each.append(ir.Loop(slot, (), _rewritten(loop.body, from_chunk), unrolled=in_registers))
+    each.append(ir.Loop(slot, (), ir.rewritten(loop.body, from_chunk), unrolled=in_registers))
     last = ir.Axis(left_over)
-    rest = _rewritten(loop.body, _at(loop.counter, Affine.of(last) + chunks * depth))
+    rest = ir.rewritten(loop.body, _at(loop.counter, Affine.of(last) + chunks * depth))
     return [*before, ir.Loop(chunk, (), tuple(each)), *[ir.Loop(last, (), rest)] * bool(left_over)]
 
 
@@ -135,10 +135,3 @@ def _at(axis: ir.Axis, position: Affine) -> Rewrite:
         return statement
 
     return rewrite
-
-
-def _rewritten(body: Sequence[ir.Statement], rewrite: Rewrite) -> tuple[ir.Statement, ...]:
-    return tuple(
-        rewrite(ir.with_bodies(each, [_rewritten(inner, rewrite) for inner in ir.bodies_of(each)]))
-        for each in body
-    )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,11 @@ import numpy as np
 from cliffless.codegen.call import Plan
 from cliffless.codegen.gpu import launching, toolkit
 from cliffless.codegen.gpu.layouts import MOST_SHARED_BYTES, layouts
-from cliffless.codegen.lower.control import translate
 from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.opening import opened
-from cliffless.codegen.region import Neighbourhood
+from cliffless.codegen.lower.tidying import tidied
+from cliffless.codegen.lower.translator import translate
+from cliffless.codegen.region import Region
 from cliffless.compat import jaxprs
 from cliffless.compat.gpus import Gpu
 from cliffless.jaxpr.context import Context
@@ -99,13 +101,18 @@ def _kernel(
 
     traced = jax.make_jaxpr(scan)(*given).jaxpr
     (loop,) = traced.eqns
-    context = Context("gpu")
-    body, _ = opened(loop, Neighbourhood(traced, context), context, lambda _: None)
-    translation = translate(body, Lanes(body), reusable=traced.invars[:-1])
+    region = replace(Region.of([loop]), reusable=frozenset(traced.invars[:-1]))
+    body = tidied(opened(region, Context("gpu"))[0], "gpu")
+    translation = translate(region, body, Lanes(body), strict=False)
     layout = pick(layouts(translation.kernel), key=lambda each: each.team)
     launch = functools.partial(launching.launch, layout, gpu)
     plan = Plan(
-        translation.inputs, loop.outvars, layout.kernel.aliases, launch, "", layout.workspace_bytes
+        translation.operands,
+        loop.outvars,
+        layout.kernel.aliases,
+        launch,
+        "",
+        layout.workspace_bytes,
     )
     program = jaxprs.new_jaxpr(traced.invars, traced.outvars, [plan.call(like=loop)])
     return lambda state, rows: jaxprs.evaluate(program, [*state, rows])

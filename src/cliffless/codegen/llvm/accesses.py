@@ -32,10 +32,12 @@ class Access:
         code, offsets = self.code, self.offsets
         if self.computed is not None:
             return code.pack([code.load(self._lane(i), self.dtype) for i in range(len(offsets))])
-        if not np.ptp(offsets):
+        if len(offsets) > 1 and not np.ptp(offsets):
             offsets = offsets[:1]
         if self.whole:
             return code.load(self.pointer, self.dtype, self.whole).shuffled(offsets)
+        if len(offsets) == 1:
+            return code.load(self._at(offsets[0]), self.dtype)
         first, span = int(offsets.min()), int(np.ptp(offsets)) + 1
         distinct, order = np.unique(offsets, return_inverse=True)
         if is_dense(span, len(distinct)):
@@ -56,8 +58,10 @@ class Access:
                 old = code.load(self.pointer, self.dtype, self.whole)
                 new = code.constants(changes, ir.BOOL).select(new, old)
             code.store(new, self.pointer)
+        elif len(offsets) == 1:
+            code.store(vector, self._at(offsets[0]))
         else:
-            order = np.argsort(offsets)
+            order = np.unique(offsets, return_index=True)[1]  # padding repeats lanes
             for run in np.split(order, np.flatnonzero(np.diff(offsets[order]) != 1) + 1):
                 code.store(vector.shuffled(run), self._at(offsets[run[0]]))
 

@@ -1,8 +1,8 @@
-"""A nest of stages as LLVM IR, for one group of lanes."""
+"""A kernel's statements as LLVM IR, for one group of lanes."""
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 from llvmlite import ir as llvm
@@ -10,7 +10,7 @@ from llvmlite import ir as llvm
 from cliffless.codegen import ir
 from cliffless.codegen.llvm import scalar
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, Access
-from cliffless.codegen.llvm.tiles import FEWEST_IN_A_VECTOR, Group, Tile, axes_read, tile_of
+from cliffless.codegen.llvm.tiles import FEWEST_IN_A_VECTOR, Group, Tile, tile_of
 from cliffless.codegen.llvm.vectors import I32, Code, Vector, power_of_two
 
 Starts = Mapping[ir.Axis, Vector | int]
@@ -44,6 +44,16 @@ class GroupEmitter:
                     self._switch(statement)
                 case ir.Barrier():
                     self.barrier()
+                case _:
+                    raise NotImplementedError(f"{statement} cannot stand between stages")
+
+    def start_of(self, buffer: ir.Buffer, part: Callable[[], Vector]) -> llvm.Value:
+        """Where the buffer starts. Only a target that takes buffers in parts needs the `part`."""
+        assert buffer.parts == 1
+        return self.pointers[buffer]
+
+    def approach(self, statement: ir.Load | ir.Store, access: Access) -> None:
+        """Called before each access, for a target to prefetch."""
 
     def barrier(self) -> None:
         """One thread runs a group, so it has none to wait for."""
@@ -133,21 +143,30 @@ class TileEmitter:
         self._outer, self._code, self._tile = outer, outer.code, tile
         self._known: dict[tuple[ir.Value, tuple[int, ...]], Vector] = {}
         self._reused: dict[Hashable, Vector | llvm.Value] = {}
+        self._copies_along: dict[frozenset[ir.Axis], list[Copy]] = {}
         grid = np.indices(tuple(tile.vector.values())).reshape(len(tile.vector), tile.width)
         self._lanes = dict(zip(tile.vector, grid, strict=True))
+        self._slots = np.arange(tile.width)  # of the group's lanes, in scratch memory
+        if (lane := outer.group.lane) in self._lanes:
+            self._lanes[lane] = grid[0] - tile.width // 2 * (grid[0] >= outer.group.width)
 
     def run(self, statements: Sequence[ir.Statement]) -> None:
         for statement in statements:
             if isinstance(statement, ir.Loop):
                 self._loop(statement)
             elif isinstance(statement, ir.Store):
-                for copy in self._copies(axes_read(statement, self._tile.along)):
+                for copy in self._copies(ir.axes_read(statement, self._tile.along)):
                     self._store(statement, copy)
-            else:
-                assert isinstance(statement, ir.Compute | ir.Position | ir.Load)
+            elif isinstance(statement, ir.Compute | ir.Position | ir.Load):
                 result = statement.result
                 for copy in self._copies(self._tile.along[result]):
                     self._known[self._key(result, copy)] = self._evaluate(statement, copy)
+            else:
+                raise NotImplementedError(f"{statement} cannot stand in a stage")
+
+    def value_of(self, operand: ir.Operand) -> Vector:
+        """After `run`, for a tile without copies."""
+        return self._read(operand, {}, self._tile.width)
 
     def _store(self, store: ir.Store, copy: Copy) -> None:
         width, access = self._tile.width, self._access(store, copy)
@@ -168,7 +187,10 @@ class TileEmitter:
         if isinstance(statement, ir.Compute):
             operands = [self._read(operand, copy, width) for operand in statement.operands]
             return scalar.emit(statement.op, operands, statement.result.dtype)
-        offsets, terms = self._split(statement.address, copy, 1)
+        return self._position(statement.address, copy, width)
+
+    def _position(self, address: ir.Affine, copy: Copy, width: int) -> Vector:
+        offsets, terms = self._split(address, copy, 1)
         position = self._code.constants(offsets[:width], ir.INT64)
         return sum((term.broadcast(width) * factor for term, factor in terms), position)
 
@@ -187,10 +209,12 @@ class TileEmitter:
         final = self._outer.repeat(loop, step, first)
         self._known.update(zip(keys, final, strict=True))
 
-    def _copies(self, axes: frozenset[ir.Axis]) -> Iterator[Copy]:
-        counts = {axis: count for axis, count in self._tile.copies.items() if axis in axes}
-        for position in itertools.product(*map(range, counts.values())):
-            yield dict(zip(counts, position, strict=True))
+    def _copies(self, axes: frozenset[ir.Axis]) -> list[Copy]:
+        if axes not in self._copies_along:
+            counts = {axis: count for axis, count in self._tile.copies.items() if axis in axes}
+            positions = itertools.product(*map(range, counts.values()))
+            self._copies_along[axes] = [dict(zip(counts, at, strict=True)) for at in positions]
+        return self._copies_along[axes]
 
     def _key(self, value: ir.Value, copy: Copy) -> tuple[ir.Value, tuple[int, ...]]:
         return value, tuple(copy[a] for a in self._tile.copies if a in self._tile.along[value])
@@ -228,24 +252,25 @@ class TileEmitter:
         scale = outer.group.scale(buffer)
         offsets, terms = self._split(statement.address, copy, scale)
         if scale > 1:
-            assert outer.group.lane is not None
-            offsets += self._lanes[outer.group.lane]
+            offsets += self._slots
         shared = tuple((term, factor) for term, factor in terms if term.width == 1)
-        if (buffer, shared) not in self._reused:
-            pointer = outer.pointers[buffer]
+        if (key := (buffer, statement.part, shared)) not in self._reused:
+            pointer = outer.start_of(buffer, lambda: self._position(statement.part, copy, 1))
             for term, factor in shared:
                 pointer = self._code.offset(pointer, term * factor, buffer.dtype.itemsize)
-            self._reused[buffer, shared] = pointer
+            self._reused[key] = pointer
         varying = [term * factor for term, factor in terms if term.width > 1]
         is_register = buffer in outer.local and not terms and scale == 1
         is_register &= (
             FEWEST_IN_A_VECTOR <= buffer.size <= MOST_IN_A_REGISTER and outer.group.vector_bytes > 0
         )
-        return Access(
+        access = Access(
             self._code,
-            self._reused[buffer, shared],
+            self._reused[key],
             buffer.dtype,
             offsets,
             sum(varying[1:], varying[0]) if varying else None,
             power_of_two(buffer.size) if is_register else None,
         )
+        outer.approach(statement, access)
+        return access

@@ -23,9 +23,17 @@ class Group:
     lane: ir.Axis | None = None
     width: int = 1
 
+    @property
+    def padded(self) -> int:
+        """The width of its vectors. Padding repeats some lanes: see `power_of_two`."""
+        return self.width if self.width <= self.vector_bytes // 4 else power_of_two(self.width)
+
+    def bytes_of(self, buffer: ir.Buffer) -> int:
+        return buffer.bytes * self.scale(buffer)
+
     def scale(self, buffer: ir.Buffer) -> int:
         """Scratch memory holds each element for all of the group's lanes side by side."""
-        return self.width if self.lane in (buffer.lanes or ()) else 1
+        return self.padded if self.lane in (buffer.lanes or ()) else 1
 
 
 @dataclass(frozen=True)
@@ -56,45 +64,19 @@ class Tile:
             yield replace(self, vector={**self.vector, axis: rest}, copies={**self.copies, axis: 1})
 
 
-def axes_read(
-    statement: ir.Statement, along: Mapping[ir.Value, frozenset[ir.Axis]]
-) -> frozenset[ir.Axis]:
-    axes = set(statement.buffer.lanes or ()) if isinstance(statement, ir.Load | ir.Store) else set()
-    for symbol in ir.symbols_read(statement):
-        axes.update([symbol] if isinstance(symbol, ir.Axis) else along.get(symbol, ()))
-    return frozenset(axes)
-
-
-def dependence(stage: ir.Stage) -> dict[ir.Value, frozenset[ir.Axis]]:
-    """The axes along which each value may differ."""
-    along: dict[ir.Value, frozenset[ir.Axis]] = {}
-    statements = list(ir.walk(stage.body))
-    carries = [carry for s in statements if isinstance(s, ir.Loop) for carry in s.carries]
-    while True:
-        for statement in statements:
-            if isinstance(statement, ir.Compute | ir.Position | ir.Load):
-                along[statement.result] = axes_read(statement, along)
-        sources = {c.current: (c.initial, c.next) for c in carries}
-        grown = {
-            value: frozenset().union(*(along.get(x, ()) for x in xs if isinstance(x, ir.Value)))
-            for value, xs in sources.items()
-        }
-        if all(along.get(value) == axes for value, axes in grown.items()):
-            return along
-        along |= grown
-
-
 def cycles_of(compute: ir.Compute, lanes: int, lanes_per_register: int) -> float:
     op, last = compute.op, compute.operands[-1]
     if op in LIBRARY_FUNCTIONS:
         return lanes * _LIBRARY_CYCLES
-    if op in ("div", "rem") and (op == "rem" or last.dtype in ir.INTEGERS):
-        return lanes * (2 if isinstance(last, ir.Constant) and last.dtype in ir.INTEGERS else 12)
+    if op in ("div", "rem") and isinstance(last, ir.Constant) and last.dtype in ir.INTEGERS:
+        return math.ceil(lanes / lanes_per_register) * 4  # LLVM multiplies and shifts instead
+    if op == "rem" or (op == "div" and last.dtype in ir.INTEGERS):
+        return lanes * 12
     return math.ceil(lanes / lanes_per_register) * vector_cycles(op, last.dtype)
 
 
 def tile_of(stage: ir.Stage, group: Group) -> Tile:
-    along, statements = dependence(stage), list(ir.walk(stage.body))
+    along, statements = stage.along, list(ir.walk(stage.body))
     stores = [s for s in statements if isinstance(s, ir.Store)]
     computes = [s for s in statements if isinstance(s, ir.Compute)]
     sizes = [s.buffer.dtype.itemsize for s in statements if isinstance(s, ir.Load | ir.Store)]
@@ -105,9 +87,9 @@ def tile_of(stage: ir.Stage, group: Group) -> Tile:
     registers = min(affordable, _VECTORS_PER_SUM_TILE if sums else _VECTORS_PER_TILE)
 
     axes, vector, copies = list(stage.axes), {}, {}
-    if group.width > 1 and any(group.lane in axes_read(s, along) for s in stores):
+    if group.width > 1 and any(group.lane in ir.axes_read(s, along) for s in stores):
         assert group.lane is not None
-        vector = {group.lane: group.width}
+        vector = {group.lane: group.padded}
     elif axes and per_register > 1 and axes[-1].extent >= per_register:
         # Rows of a product share what they load, so its tile is not one long row.
         wide = min(registers, 2) if sums and len(axes) > 1 and axes[-2].extent > 2 else registers

@@ -1,6 +1,7 @@
 """Typed LLVM values with operators. One of any width is written as if it were a scalar."""
 
 import contextlib
+import functools
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ Number: TypeAlias = bool | int | float
 _LANES_OUT_OF_LINE = 4
 
 
+@functools.cache  # a type remembers its text
 def register_type(dtype: np.dtype, width: int) -> llvm.Type:
     """A bfloat16 is held as the float32 of the same value, and a boolean as one bit."""
     if dtype in FLOATS:
@@ -256,20 +258,21 @@ class Code:
         self.loop(0, x.width, call, step=lanes)
         return [self.load(slot, dtype, x.width) for slot, dtype in slots]
 
-    def look_up(self, name: str, table: np.ndarray, index: "Vector") -> "Vector":
-        """Each lane's entry of a constant table, which the module has once under this name."""
+    def constant_bytes(self, name: str, data: bytes) -> llvm.Value:
+        """Constant memory, which the module has once under this name."""
         module = self.builder.module
         if name not in module.globals:
-            data = llvm.GlobalVariable(module, llvm.ArrayType(I8, table.nbytes), name)
-            data.initializer = data.value_type(bytearray(table.tobytes()))
-            data.global_constant, data.linkage, data.align, data.type = (
-                True,
-                "internal",
-                64,
-                POINTER,
-            )
+            table = llvm.GlobalVariable(module, llvm.ArrayType(I8, len(data)), name)
+            table.initializer = table.value_type(bytearray(data))
+            table.global_constant, table.linkage = True, "internal"
+            table.align, table.type = 64, POINTER
+        return module.globals[name]
+
+    def look_up(self, name: str, table: np.ndarray, index: "Vector") -> "Vector":
+        """Each lane's entry of a constant table."""
+        start = self.constant_bytes(name, table.tobytes())
         lanes = [index] if index.width == 1 else [*map(index.lane, range(index.width))]
-        places = (self.offset(module.globals[name], lane, table.itemsize) for lane in lanes)
+        places = (self.offset(start, lane, table.itemsize) for lane in lanes)
         entries = [self.load(place, table.dtype) for place in places]
         return entries[0] if index.width == 1 else self.pack(entries)
 

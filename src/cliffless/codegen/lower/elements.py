@@ -3,79 +3,54 @@
 "Element i of this value" asks for elements of its equation's operands, until it reaches memory.
 """
 
-from collections.abc import Generator, Hashable, Mapping, Sequence
-from typing import Any
+import abc
+from collections.abc import Generator, Hashable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from cliffless.codegen import ir
 from cliffless.codegen.ir import Affine, Constant, Operand, Value
 from cliffless.codegen.lower import elementwise, views
+from cliffless.codegen.lower.lanes import Lanes
+from cliffless.codegen.lower.places import Place, is_number
 from cliffless.codegen.lower.views import Index
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var, aval_of
-from cliffless.compat.kernel_call import name_as_written
-from cliffless.jaxpr.atoms import identity_of, is_array, literal_value, shape_of, size_of
+from cliffless.jaxpr.atoms import identity_of, literal_value, shape_of, size_of
 from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.indexing import Indexing, indexing_of
 from cliffless.jaxpr.ops import VIEWS
 
 Element = tuple[Atom, Index]
 Evaluation = Generator[Element, Any, Any]
 
 
-def unsupported(eqn: Eqn) -> str:
-    return (
-        f"kernels do not support `{name_as_written(eqn)}`; "
-        "if it does not depend on the carry, apply it to the whole sequence outside the loop"
-    )
+class Arrays(Protocol):
+    """What is known of a region's arrays. See `Memory`."""
+
+    lanes: Lanes
+    lazy: dict[Var, Eqn]
+    rows: dict[Var, tuple[Atom, Affine]]
+    counters: dict[Var, Affine]
+    ranges: dict[Var, range]
+
+    def place_of(self, atom: Atom) -> Place | None: ...
 
 
-def dtype_of(atom: Atom) -> np.dtype:
-    dtype = aval_of(atom).dtype if is_array(atom) else atom.aval
-    if not isinstance(dtype, np.dtype) or dtype not in ir.DTYPES:
-        raise Declined(
-            "dtype",
-            f"kernels do not support the type {dtype}; compute the loop in float32 or int32",
-        )
-    if size_of(atom) == 0:
-        raise Declined("empty", "an array is empty")
-    return dtype
+class Elements(abc.ABC):
+    """Loads the arrays that have a place, and computes the others."""
 
-
-def buffer_for(parts: Sequence[Atom]) -> ir.Buffer:
-    return ir.Buffer(dtype_of(parts[0]), size_of(parts[0]), len(parts))
-
-
-class Inputs:
-    """The arrays that a kernel reads, in the order of its operands."""
-
-    def __init__(self) -> None:
-        self.by_identity: dict[Hashable, tuple[Sequence[Atom], ir.Buffer]] = {}
-
-    def buffer(self, atom: Atom, parts: Sequence[Atom] = ()) -> ir.Buffer:
-        """With `parts`, the array is passed as those rows."""
-        parts = parts or [atom]
-        return self.by_identity.setdefault(identity_of(atom), (parts, buffer_for(parts)))[1]
-
-    @property
-    def buffers(self) -> tuple[ir.Buffer, ...]:
-        return tuple(buffer for _, buffer in self.by_identity.values())
-
-    @property
-    def atoms(self) -> list[Atom]:
-        return [atom for parts, _ in self.by_identity.values() for atom in parts]
-
-
-class Elements:
-    """Computes the variables in `producers`, and loads any other."""
-
-    def __init__(self, producers: Mapping[Var, Eqn], inputs: Inputs) -> None:
-        self.statements: list[ir.Statement] = []
-        self._producers, self._inputs = producers, inputs
+    def __init__(self, arrays: Arrays) -> None:
+        self.do, self._arrays = elementwise.Scalars(self._compute), arrays
         self._known: dict[Hashable, ir.Item] = {}
         self._computed: dict[Hashable, Operand] = {}
         self._definitions: dict[Value, ir.Compute] = {}
         self._streamed: set[Value] = set()  # made from operands alone, so no step waits for them
-        self._scalars = elementwise.Scalars(self._compute)
+        self._counted: dict[Operand, Affine] = {}
+        self._ranges: dict[ir.Item, range] = {}
+
+    @abc.abstractmethod
+    def _append(self, statement: ir.Compute | ir.Position | ir.Load) -> Value: ...
 
     def evaluate(self, atom: Atom, index: Index) -> Any:
         def request() -> Evaluation:
@@ -100,42 +75,93 @@ class Elements:
                     stack.append((key, self._element(atom, index)))
         return answer
 
-    def _element(self, atom: Atom, index: Index) -> Evaluation:
-        dtype = dtype_of(atom)
-        if isinstance(atom, Literal):
-            if size_of(atom) == 1:
-                return Constant(dtype, literal_value(atom).item())
-        elif atom in self._producers:
-            return (yield from self._computed_element(self._producers[atom], atom, index))
-        address = views.address_of(index, shape_of(atom))
-        return self._load(self._inputs.buffer(atom), address)
+    def load(self, place: Place, index: Index) -> ir.Item:
+        assert place.part is not None
+        buffer, values = place.buffer, []
+        for address in place.addresses(index):
+            values.append(self._append(ir.Load(Value(buffer.dtype), buffer, address, place.part)))
+            if buffer.lanes is None and not any(isinstance(x, Value) for x, _ in address.terms):
+                self._streamed.add(values[-1])
+        return ir.item_of(values)
 
-    def _load(self, buffer: ir.Buffer, address: Affine) -> Value:
-        value = self._append(ir.Load(Value(buffer.dtype), buffer, address))
-        if buffer.lanes is None and not any(isinstance(x, Value) for x, _ in address.terms):
-            self._streamed.add(value)
-        return value
+    def position(self, index: Affine) -> ir.Operand:
+        if not index.terms:
+            return Constant(ir.INT64, index.offset)
+        return self._append(ir.Position(Value(ir.INT64), index))
+
+    def _element(self, atom: Atom, index: Index) -> Evaluation:
+        if isinstance(atom, Literal) and size_of(atom) == 1 and is_number(atom):
+            return elementwise.constant(aval_of(atom).dtype, literal_value(atom).item())
+        if isinstance(atom, Var) and (counted := self._arrays.counters.get(atom)) is not None:
+            value = self.do.convert(self.position(counted), aval_of(atom).dtype)
+            self._counted[value] = counted
+            return value
+        if (place := self._arrays.place_of(atom)) is not None:
+            item = self.load(place, index)
+            if isinstance(atom, Var) and atom in self._arrays.ranges:
+                self._ranges[item] = self._arrays.ranges[atom]
+            return item
+        assert isinstance(atom, Var)
+        if atom in self._arrays.rows:
+            sequence, position = self._arrays.rows[atom]
+            return (yield sequence, (position, *index))
+        return (yield from self._computed_element(self._arrays.lazy[atom], atom, index))
 
     def _computed_element(self, eqn: Eqn, output: Var, index: Index) -> Evaluation:
-        name = eqn.primitive.name
+        name, operand = eqn.primitive.name, next(iter(eqn.invars), output)
         if name in VIEWS:
-            return (yield eqn.invars[0], views.operand_index(eqn, output, index))
+            return (yield operand, views.operand_index(eqn, output, index))
         if name == "dynamic_slice":
-            operand, *starts = eqn.invars
             return (
-                yield operand, (yield from self.moved(index, starts, operand, output, is_read=True))
+                yield operand, (yield from self.moved(index, eqn.invars[1:], operand, output, True))
             )
+        if name == "gather":
+            return (yield from self._gathered(eqn, index))
         if name == "iota":
             position = self._append(ir.Position(Value(ir.INT64), index[eqn.params["dimension"]]))
-            return self._scalars.convert(position, aval_of(output).dtype)
-        if name not in elementwise.SUPPORTED:
-            raise Declined("primitive", unsupported(eqn))
+            return self.do.convert(position, aval_of(output).dtype)
+        if name == "random_wrap":
+            first = yield operand, (*index, Affine(0))
+            return ir.Pair(first, (yield operand, (*index, Affine(1))))
+        if name == "random_unwrap":
+            is_first = self.do("eq", self.position(index[-1]), Constant(ir.INT64, 0))
+            return self.do("select", is_first, *(yield operand, index[:-1]))
         operands = []
         for operand in eqn.invars:
             if len(shape_of(operand)) not in (0, len(index)):
-                raise Declined("parameter", f"`{name}` changes the rank")
+                raise Declined("dtype", f"`{name}` changes the rank")
             operands.append((yield operand, views.broadcast_index(index, shape_of(operand))))
-        return elementwise.apply(self._scalars, eqn, operands)
+        return elementwise.apply(self.do, eqn, operands)
+
+    def _gathered(self, eqn: Eqn, index: Index) -> Evaluation:
+        moved, tests = yield from self.windowed(indexing_of(eqn), index, is_read=True)
+        item, fill = (yield eqn.invars[0], moved), eqn.params["fill_value"]
+        for test in tests:
+            if fill is None or not is_number(eqn.outvars[0]):
+                raise Declined("parameter", "a gather has no number to fill with")
+            dtype = aval_of(eqn.outvars[0]).dtype
+            item = self.do(
+                "select", test, item, elementwise.constant(dtype, dtype.type(fill).item())
+            )
+        return item
+
+    def windowed(self, access: Indexing, index: Index, is_read: bool = False) -> Evaluation:
+        """For an index into the data: the operand's index, and the tests that it is in range."""
+        along = [index[axis] for axis in access.index_axes]
+        moved = [Affine()] * len(access.window)
+        for axis, shown in access.window_axes.items():
+            moved[axis] = index[shown]
+        for axis, partner in access.batching.items():
+            moved[axis] = along[partner]
+        tests = []
+        for component, axis in enumerate(access.indexed):
+            start = yield access.indices, (*along, Affine(component))
+            last = shape_of(access.operand)[axis] - access.window[axis]
+            moved[axis] += self.clamped(start, last, is_read and not access.drops)
+            if access.drops:
+                limit = Constant(start.dtype, min(last, np.iinfo(start.dtype).max))
+                tests.append(self.do("is_index", start, self._before_wrapping(start), limit))
+        return tuple(moved), tests
 
     def moved(
         self, index: Index, starts: Sequence[Atom], whole: Atom, window: Atom, is_read: bool = False
@@ -152,7 +178,13 @@ class Elements:
 
     def clamped(self, start: Operand, last: int, is_read: bool = False) -> Affine:
         """Every computed address comes from here, so that none can leave its array."""
-        do, last = self._scalars, min(last, np.iinfo(start.dtype).max)
+        counted = self._counted.get(start)
+        if counted is not None and min(counted.bounds()) >= 0 and max(counted.bounds()) <= last:
+            return counted
+        plain = self._before_wrapping(start)
+        if (known := self._ranges.get(plain)) and known[0] >= 0 and known[-1] <= last:
+            return Affine.of(self.do.convert(plain, ir.INT64))
+        do, last = self.do, min(last, np.iinfo(start.dtype).max)
         if isinstance(start, Constant) or not last:
             return Affine(
                 min(max(int(start.number), 0), last) if isinstance(start, Constant) else 0
@@ -161,7 +193,7 @@ class Elements:
         if is_read and start in self._streamed:  # a branch saves only latency, and may mispredict
             position = do("min", do("max", start, Constant(start.dtype, 0)), limit)
         else:
-            position = do("clamp_index", start, self._before_wrapping(start), limit)
+            position = do("clamp_index", start, plain, limit)
         return Affine.of(do.convert(position, ir.INT64))
 
     def _before_wrapping(self, start: Operand) -> Operand:
@@ -190,7 +222,3 @@ class Elements:
                 self._streamed.add(statement.result)
             self._computed[key] = self._append(statement)
         return self._computed[key]
-
-    def _append(self, statement: ir.Compute | ir.Position | ir.Load) -> Value:
-        self.statements.append(statement)
-        return statement.result

@@ -16,6 +16,7 @@ from cliffless.codegen.ir import (
     FLOAT32,
     FLOAT64,
     FLOATS,
+    INTEGERS,
     Constant,
     Item,
     Operand,
@@ -26,7 +27,7 @@ from cliffless.codegen.llvm.scalar import EMITTERS, LIBRARY_FUNCTIONS
 from cliffless.codegen.lower import complexes
 from cliffless.compat.jaxprs import Eqn, aval_of
 from cliffless.jaxpr.findings import Declined
-from cliffless.jaxpr.ops import IDENTITIES
+from cliffless.jaxpr.ops import ELEMENTWISE, IDENTITIES
 
 EXPANDED_POWERS = -1, 0, 1, 2, 3  # XLA expands them too
 
@@ -45,7 +46,7 @@ _UNDERSTOOD_PARAMETERS = {
 
 
 class Scalars:
-    """Scalar arithmetic that appends to a nest through `compute(op, dtype, operands)`."""
+    """Scalar arithmetic that appends to a stage through `compute(op, dtype, operands)`."""
 
     def __init__(self, compute: Callable[[str, np.dtype, Sequence[Operand]], Operand]) -> None:
         self._compute = compute
@@ -80,6 +81,8 @@ class Scalars:
         return self("fusable_mul" if is_real else "mul", x, y)
 
     def convert(self, x: Any, dtype: np.dtype) -> Any:
+        if isinstance(x, Constant) and x.dtype in INTEGERS and dtype in INTEGERS:
+            return Constant(dtype, np.array(x.number, x.dtype).astype(dtype).item())
         if dtype.kind == "c":
             parts = x if isinstance(x, Pair) else (x, Constant(x.dtype, 0))
             return Pair(*(self.convert(part, np.finfo(dtype).dtype) for part in parts))
@@ -221,7 +224,7 @@ _COMPOSITES: dict[str, Callable[..., Item]] = {
     "bitcast_convert_type": lambda do, x, new_dtype: do.bitcast(x, new_dtype),
 }
 
-SUPPORTED = frozenset({*IDENTITIES, *_COMPOSITES, *EMITTERS, *complexes.OPERATIONS})
+SUPPORTED = ELEMENTWISE & {*IDENTITIES, *_COMPOSITES, *EMITTERS, *complexes.OPERATIONS}
 
 
 def apply(do: Scalars, eqn: Eqn, operands: Sequence[Item]) -> Item:

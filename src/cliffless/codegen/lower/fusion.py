@@ -3,23 +3,15 @@
 import math
 from collections import defaultdict
 
-from cliffless.codegen.lower import elementwise
 from cliffless.codegen.lower.lanes import Lanes
-from cliffless.codegen.lower.program import Body, Update, kind_of, name_of
-from cliffless.codegen.lower.stages import is_relabelling
+from cliffless.codegen.lower.program import Body, Update, is_on_demand, kind_of, name_of
 from cliffless.compat.jaxprs import Atom, Eqn, Var
+from cliffless.jaxpr.atoms import size_of
 from cliffless.jaxpr.dataflow import variables
-from cliffless.jaxpr.ops import IDENTITIES, JOINS, VIEWS, Kind
+from cliffless.jaxpr.ops import ARITHMETIC, ELEMENTWISE, IDENTITIES, JOINS, VIEWS, Kind
 
 _FREE = VIEWS | IDENTITIES | {"iota", "dynamic_slice", "random_wrap"}
 _FEWEST_FUSED_TERMS = 64  # fewer are computed faster as one vector than term by term
-
-
-def is_on_demand(eqn: Eqn) -> bool:
-    """Whether an element can be computed without the others."""
-    name = eqn.primitive.name
-    is_known = name in elementwise.SUPPORTED or name in VIEWS or kind_of(eqn) is Kind.LOOKUP
-    return is_known and not is_relabelling(eqn)
 
 
 def stored_in(body: Body, lanes: Lanes) -> set[Var]:
@@ -30,19 +22,28 @@ def stored_in(body: Body, lanes: Lanes) -> set[Var]:
 
     # For each array, the ways in which its elements are asked for. None stands for many ways.
     asks: defaultdict[Var, set[object]] = defaultdict(set)
+    is_one_stage = all(size(result) == 1 for result in body.results)  # see `Memory.write_all`
     for position, result in enumerate(body.results):
         if isinstance(result, Var):
-            asks[result].add(position)
+            asks[result].add(0 if is_one_stage else position)
+    constants: set[Var] = set()  # LLVM folds them, unless they pass through memory
+    for node in body.nodes:
+        is_simple = name_of(node) in ARITHMETIC or name_of(node) == "broadcast_in_dim"
+        if is_simple and all(
+            x in constants if isinstance(x, Var) else size_of(x) == 1 for x in node.invars
+        ):
+            constants.update(node.outvars)
     stored: set[Var] = set()
     for node in reversed(body.nodes):
         name, result = name_of(node), node.outvars[0]
         ways: set[object] = {None}
         if isinstance(node, Eqn) and is_on_demand(node):
             ways = {way for var in node.outvars for way in asks[var]}
-            if name not in _FREE and (len(ways) > 1 or None in ways):
+            is_free = name in _FREE or result in lanes.recomputed or result in constants
+            if not is_free and (len(ways) > 1 or None in ways):
                 stored.add(result)
                 ways = {result}
-            if name not in elementwise.SUPPORTED:
+            if name not in ELEMENTWISE:
                 ways = {way if way is None else (way, node) for way in ways}
         elif (
             isinstance(node, Update)

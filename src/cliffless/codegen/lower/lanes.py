@@ -8,37 +8,73 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from cliffless.codegen.ir import Axis
-from cliffless.codegen.lower import program
-from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update
-from cliffless.compat.jaxprs import Atom
+from cliffless.codegen.lower.program import (
+    Body,
+    Branching,
+    Loop,
+    Node,
+    Update,
+    every_node,
+    is_on_demand,
+    kind_of,
+    name_of,
+)
+from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.jaxpr.atoms import identity_of, shape_of, size_of
 from cliffless.jaxpr.axes import windowed
-from cliffless.jaxpr.ops import op_of
+from cliffless.jaxpr.dataflow import variables
+from cliffless.jaxpr.ops import Kind, op_of
 
 Pairs: TypeAlias = Iterable[tuple[int, int]]
 _MIXED = "mixed"
 
 
 class Lanes:
-    """Without a body, there is one lane."""
+    """The lanes of a region's loop. There is only one without a body, or if `at_most_one`.
 
-    def __init__(self, body: Body | None = None) -> None:
+    A lane can read any part of an operand, or compute any part of what follows from operands alone.
+    So cutting up such an array ties no lanes together, unless the operands are to be `sharded`.
+
+    Attributes:
+        recomputed: The arrays that must not be stored: those, and the loop's sequences.
+    """
+
+    def __init__(
+        self, body: Body | None = None, *, sharded: bool = False, at_most_one: bool = False
+    ) -> None:
         self._parents: dict[object, object] = {}
         self._arrays: dict[object, Atom] = {}
         self._lanes: dict[object, Axis] = {}
-        if body is None:
+        self.recomputed: set[Var] = set()
+        if body is None or (loop := body.loop) is None:
             return
-        for node in program.every_node(body.nodes):
+        self._cut = list(loop.sequences)
+        if not at_most_one and any(size_of(var) > 1 for var in (*loop.carries, *loop.body.results)):
+            self._anywhere = set() if sharded else _from_operands_alone(body, loop)
+            self._find_lanes(body, loop)
+        sources = {
+            var: node.invars
+            for node in (*body.nodes, *loop.body.nodes)
+            if is_on_demand(node)
+            for var in node.outvars
+        }
+        for atom in self._cut:  # it grows meanwhile
+            if isinstance(atom, Var) and size_of(atom) > 1 and atom not in self.recomputed:
+                self.recomputed.add(atom)
+                self._cut += sources.get(atom, ())
+
+    def _find_lanes(self, body: Body, loop: Loop) -> None:
+        for node in every_node(body.nodes):
             self._visit(node)
         for atom in self._arrays.values():  # a lane cannot be at two positions of one array
             classes = [self._class_of(atom, axis) for axis in range(len(shape_of(atom)))]
             for axis, each in enumerate(classes):
                 if classes.count(each) > 1:
                     self._mix(atom, [axis])
-        loop = next(node for node in body.nodes[::-1] if isinstance(node, Loop))
-        for carry in sorted(loop.carries or loop.body.results, key=size_of)[-1:]:
-            for axis, size in enumerate(shape_of(carry)):
-                if size > 1 and (own := self._class_of(carry, axis)) != self._find(_MIXED):
+        arrays = [carry for carry in loop.carries if size_of(carry) > 1] or loop.body.results
+        for largest in sorted(arrays, key=size_of)[-1:]:
+            for axis, size in enumerate(shape_of(largest)):
+                if size > 1 and (own := self._class_of(largest, axis)) != self._find(_MIXED):
                     self._lanes[own] = Axis(size)
 
     @property
@@ -54,6 +90,8 @@ class Lanes:
 
     def own_shape(self, atom: Atom) -> tuple[int, ...]:
         """Of one lane's part."""
+        if not self._lanes:
+            return shape_of(atom)
         return tuple(
             1 if lane else n for lane, n in zip(self.of(atom), shape_of(atom), strict=True)
         )
@@ -70,15 +108,26 @@ class Lanes:
         for axis in axes:
             self._parents[self._class_of(atom, axis)] = self._find(_MIXED)
 
-    def _link(self, source: Atom, result: Atom, pairs: Pairs, *, spreads: bool = False) -> None:
+    def _link(
+        self,
+        source: Atom,
+        result: Atom,
+        pairs: Pairs,
+        *,
+        spreads: bool = False,
+        is_lookup: bool = False,
+    ) -> None:
         """Axes in no pair are mixed. If the source `spreads`, it is the same along the result's."""
         before, after = shape_of(source), shape_of(result)
         linked = {int(a): int(b) for a, b in pairs if before[a] == after[b] > 1}
         for a, b in linked.items():
             self._parents[self._class_of(source, a)] = self._class_of(result, b)
-        self._mix(source, set(range(len(before))) - linked.keys())
-        if not spreads:
-            self._mix(result, set(range(len(after))) - set(linked.values()))
+        lost = [a for a, size in enumerate(before) if size > 1 and a not in linked]
+        if lost and is_lookup and isinstance(source, Var) and source in self._anywhere:
+            self._cut.append(source)
+        else:
+            self._mix(source, lost)
+            self._mix(result, () if spreads else set(range(len(after))) - set(linked.values()))
         self._arrays.update({identity_of(source): source, identity_of(result): result})
 
     def _alike(self, source: Atom, result: Atom, shift: int = 0) -> None:
@@ -114,4 +163,36 @@ class Lanes:
         else:
             for result in node.outvars:
                 for operand, kept, _, spreads in links(node, result):
-                    self._link(node.invars[operand], result, kept.items(), spreads=spreads)
+                    self._link(
+                        node.invars[operand],
+                        result,
+                        kept.items(),
+                        spreads=spreads,
+                        is_lookup=_is_a_cut(node),
+                    )
+
+
+def _is_a_cut(node: Node) -> bool:
+    return is_on_demand(node) and (kind_of(node) is Kind.VIEW or name_of(node) == "dynamic_slice")
+
+
+def _from_operands_alone(body: Body, loop: Loop) -> set[Var]:
+    """The arrays of which a lane can compute any element, and that nothing needs stored.
+
+    They may read scalars too, so none qualifies in a step that can overwrite one before its end.
+    """
+    nodes = [node for node in (*body.nodes, *loop.body.nodes) if node is not loop]
+    if loop.test is not None or not all(isinstance(node, Eqn) for node in nodes):
+        return set()
+    stored = {*variables(loop.body.results), *(eqn.outvars[0] for eqn in body.laid_out)}
+    stored.update(
+        variables(n.invars[0] for n in nodes if name_of(n) == "reshape" and not is_on_demand(n))
+    )
+    found, sequences = set(body.outer()) - stored, dict(zip(loop.rows, loop.sequences, strict=True))
+    for node in nodes:
+        rows = (var for var in variables(node.invars) if var in sequences and var not in stored)
+        found.update(row for row in rows if found.issuperset(variables([sequences[row]])))
+        arrays = (var for var in variables(node.invars) if size_of(var) > 1)
+        if is_on_demand(node) and found.issuperset(arrays):
+            found.update(set(node.outvars) - stored)
+    return found

@@ -11,8 +11,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from cliffless.codegen import ir
 from cliffless.codegen.lower.lanes import Lanes
-from cliffless.codegen.lower.places import Place
-from cliffless.codegen.lower.stages import StageWriter, is_number
+from cliffless.codegen.lower.places import Place, is_number
+from cliffless.codegen.lower.stages import StageWriter
+from cliffless.codegen.region import Region
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var
 from cliffless.jaxpr.atoms import identity_of, size_of
 
@@ -20,28 +21,40 @@ from cliffless.jaxpr.atoms import identity_of, size_of
 class Memory:
     """The state of a translation, and the statements of the body that is being written."""
 
-    def __init__(self, lanes: Lanes) -> None:
+    def __init__(self, lanes: Lanes, region: Region) -> None:
         self.lanes = lanes
         self.lazy: dict[Var, Eqn] = {}
+        self.rows: dict[Var, tuple[Atom, ir.Affine]] = {}  # of sequences that have no place
         self.counters: dict[Var, ir.Affine] = {}
         self.ranges: dict[Var, range] = {}
-        self.inputs: dict[Hashable, tuple[Atom, Place]] = {}
         self.statements: list[ir.Statement] = []
+        self._separate = region.separate
+        self._inputs: dict[Hashable, tuple[Sequence[Atom], Place]] = {}
         self._places: dict[Hashable, Place] = {}
         self._owned: dict[ir.Buffer, Place] = {}
 
+    @property
+    def operands(self) -> list[Atom]:
+        """What the region reads and does not define, as the kernel takes it."""
+        return [atom for parts, _ in self._inputs.values() for atom in parts]
+
+    @property
+    def buffers(self) -> tuple[ir.Buffer, ...]:
+        """Of the operands."""
+        return tuple(place.buffer for _, place in self._inputs.values())
+
     def place_of(self, atom: Atom) -> Place | None:
-        """What the loop does not define becomes an operand of the kernel."""
+        """None for an array that is computed on demand. One that is not known is an operand."""
         key = identity_of(atom)
         if key in self._places:
             return self._places[key]
-        if key in self.lazy or (
-            isinstance(atom, Literal) and size_of(atom) == 1 and is_number(atom)
-        ):
+        is_constant = isinstance(atom, Literal) and size_of(atom) == 1 and is_number(atom)
+        if is_constant or key in self.lazy or key in self.rows:
             return None
-        if key not in self.inputs:
-            self.inputs[key] = atom, Place.argument(atom)
-        return self.inputs[key][1]
+        if key not in self._inputs:
+            parts = self._separate.get(atom, [atom]) if isinstance(atom, Var) else [atom]
+            self._inputs[key] = parts, Place.argument(parts)
+        return self._inputs[key][1]
 
     def size(self, atom: Atom) -> int:
         """The elements in one lane."""
@@ -80,6 +93,7 @@ class Memory:
 
     def save(self, atom: Atom) -> Place:
         """From here on, the array is read from a copy."""
+        assert identity_of(atom) not in self.lanes.recomputed, atom
         self.bind(atom, place := self.copy(atom))
         return place
 
@@ -105,6 +119,9 @@ class Memory:
     def write_all(self, assignments: Iterable[tuple[Place, Atom]]) -> None:
         """As if every array were read before any is written."""
         pending = [(place, atom) for place, atom in assignments if self.place_of(atom) != place]
+        if len(pending) > 1 and all(self.size(atom) == 1 for _, atom in pending):
+            self._write_scalars(pending)
+            return
         readers: defaultdict[ir.Buffer, set[int]] = defaultdict(set)
         for number, (place, atom) in enumerate(pending):
             for buffer in self.buffers_read(atom) - {place.buffer}:
@@ -118,6 +135,23 @@ class Memory:
                 if place.buffer in self.buffers_read(pending[other][1]):
                     self.save(pending[other][1])
             self.write(place, atom)
+
+    def _write_scalars(self, assignments: Sequence[tuple[Place, Atom]]) -> None:
+        """One stage computes them all, so that what they share needs no buffer.
+
+        Entries of arrays get a second stage, since on a GPU only one thread may store those.
+        """
+        entries = []
+        with self.stage() as writer:
+            items = [writer.evaluate(atom, writer.over(atom)) for _, atom in assignments]
+            for (place, atom), item in zip(assignments, items, strict=True):
+                if place.buffer.lanes is None or place.buffer.size > len(place.scalars):
+                    entries.append((place, atom, place := self.allocate(atom)))
+                writer.store(place, writer.over(atom), item)
+        if entries:
+            with self.stage() as writer:
+                for place, atom, held in entries:
+                    writer.store(place, index := writer.over(atom), writer.load(held, index))
 
     def claim(self, atom: Atom, needed: Sequence[Atom]) -> Place:
         """A place that holds the array and may be overwritten, with `needed` still intact."""

@@ -1,65 +1,74 @@
-"""A loop as a program for the general generator: calls opened, and library calls expanded."""
+"""A region as a program for the translator: calls opened, and library calls expanded."""
 
 from collections.abc import Callable, Hashable, Sequence
 
-from cliffless.codegen.lower import elementwise, tidying
-from cliffless.codegen.lower.control import RULES
-from cliffless.codegen.lower.elements import unsupported
+from cliffless.codegen.ir import BFLOAT16
+from cliffless.codegen.lower import elementwise
 from cliffless.codegen.lower.places import scalars_in
 from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update
-from cliffless.codegen.region import Neighbourhood
+from cliffless.codegen.lower.translator import RULES
+from cliffless.codegen.region import Region
 from cliffless.compat import jaxprs
-from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var
+from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
+from cliffless.compat.kernel_call import name_as_written
 from cliffless.compat.tags import Tag
 from cliffless.decompositions import restatements
 from cliffless.decompositions.expansions import LINEAR_ALGEBRA, RANDOM, expansion
 from cliffless.jaxpr.atoms import identity_of, literal_value, shape_of
 from cliffless.jaxpr.context import Context
-from cliffless.jaxpr.dataflow import live_eqns
+from cliffless.jaxpr.dataflow import live_eqns, variables
 from cliffless.jaxpr.findings import Declined
 from cliffless.jaxpr.ops import IDENTITIES, VIEWS, Kind, named, op_of
 from cliffless.jaxpr.primitives import called_jaxpr
 from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.walk import subjaxprs
+from cliffless.perf.choice import TOO_LARGE
 
-_DIRECT = elementwise.SUPPORTED | VIEWS | named(Kind.LOOKUP) | RULES.keys()
+LOWERED = elementwise.SUPPORTED | VIEWS | named(Kind.LOOKUP) | RULES.keys()
 _REPLACED = {*IDENTITIES, *LINEAR_ALGEBRA, *RANDOM, *named(Kind.UPDATE), "platform_index"}
 _MOST_NODES = 6000
-TOO_LARGE = "the body is too large to compile quickly; write its repeated parts as inner loops"
 
 
 def opened(
-    loop: Eqn, around: Neighbourhood, context: Context, check_product: Callable[[Eqn], None]
+    region: Region, context: Context, check_product: Callable[[Eqn], None] = lambda _: None
 ) -> tuple[Body, list[Eqn]]:
-    """As `opened_as_written`, and tidied for the generator."""
-    body, expanded = opened_as_written(loop, around, context, check_product)
-    return tidying.tidied(body, context.platform), expanded
-
-
-def opened_as_written(
-    loop: Eqn, around: Neighbourhood, context: Context, check_product: Callable[[Eqn], None]
-) -> tuple[Body, list[Eqn]]:
-    """The program, whose results are the loop's own, and the library calls that it expands.
+    """The region's program, and the library calls that it expands.
 
     `check_product` may decline at the first large product, which spares a stack of layers the rest
     of the work.
     """
-    _screen(loop, check_product, set())
-    opener = _Opener(context, check_product)
-    filled = {eqn.outvars[0]: eqn for eqn in around.fills(loop)}
-    operands = [
-        opener.add(filled[x], filled[x].invars)[0] if isinstance(x, Var) and x in filled else x
-        for x in loop.invars
-    ]
-    results = opener.add(loop, operands)
-    *_, outer = opener.nodes
-    assert isinstance(outer, Loop)
-    ramps = zip(outer.rows, map(around.ramp, outer.sequences), strict=True)
-    outer.ramps = {row: ramp for row, ramp in ramps if ramp is not None}
-    return Body(opener.nodes, results), opener.expanded
+    for eqn in dict.fromkeys(region.makers.values()):
+        screen(eqn, check_product, set())
+    opener, names = _Opener(context, check_product), dict[Var, Atom]()
+
+    def value_of(atom: Atom) -> Atom:
+        if isinstance(atom, Literal) or (eqn := region.makers.get(atom)) is None:
+            return atom
+        # Sharing one constant would tie together the axes of all its users.
+        if atom not in names or (eqn.primitive.name in VIEWS and not variables(eqn.invars)):
+            results = opener.add(eqn, list(map(value_of, eqn.invars)))
+            names.update(zip(eqn.outvars, results, strict=True))
+        return names[atom]
+
+    body = Body(opener.nodes, [value_of(result.value) for result in region.results])
+    if (loop := body.loop) is not None and loop.test is None:
+        pairs = zip(loop.rows, map(identity_of, loop.sequences), strict=True)
+        loop.ramps = {
+            row: ramp
+            for row, key in pairs
+            if isinstance(key, Var) and (ramp := region.ramps.get(key))
+        }
+        if not set(loop.outvars) <= set(variables(body.results)):
+            loop.keep(set(variables(body.results)))
+    return body, opener.expanded
 
 
-def _screen(eqn: Eqn, check_product: Callable[[Eqn], None], seen: set[Jaxpr]) -> None:
+def _unsupported(eqn: Eqn) -> Declined:
+    advice = "if it does not depend on the carry, apply it to the whole sequence outside the loop"
+    return Declined("primitive", f"kernels do not support `{name_as_written(eqn)}`; {advice}")
+
+
+def screen(eqn: Eqn, check_product: Callable[[Eqn], None], seen: set[Jaxpr]) -> None:
     """Declines what `_Opener` would, before it spends time on the rest of a large body."""
     name, bodies = eqn.primitive.name, list(subjaxprs(eqn))
     is_decided = name == "cond" and (
@@ -69,11 +78,11 @@ def _screen(eqn: Eqn, check_product: Callable[[Eqn], None], seen: set[Jaxpr]) ->
         if body not in seen:
             seen.add(body)
             for inner in live_eqns(body.eqns, body.outvars):
-                _screen(inner, check_product, seen)
+                screen(inner, check_product, seen)
     if name == "dot_general":
         check_product(eqn)
-    elif not (bodies or name in _DIRECT or name in _REPLACED or restatements.applies_to(eqn)):
-        raise Declined("primitive", unsupported(eqn))
+    elif not (bodies or name in LOWERED or name in _REPLACED or restatements.applies_to(eqn)):
+        raise _unsupported(eqn)
 
 
 class _Opener:
@@ -108,6 +117,8 @@ class _Opener:
             return self._cond(eqn, operands)
         if name == "dot_general":
             self._check_product(eqn)
+        if name == "convert_element_type" and aval_of(operands[0]).dtype == BFLOAT16:
+            operands = [self._never_stored(operands[0])]
         results = [Var(var.aval) for var in eqn.outvars]
         new = eqn.replace(invars=list(operands), outvars=results)
         if name in ("scan", "while"):
@@ -119,17 +130,25 @@ class _Opener:
                     "a scatter applies a function of its own; use `set`, `add` or the like",
                 )
             self._append(Update(new, operands[0], results, op_of(eqn).combine))
-        elif name not in _DIRECT:
-            raise Declined("primitive", unsupported(eqn))
+        elif name not in LOWERED:
+            raise _unsupported(eqn)
         elif any(isinstance(operand, Var) for operand in operands):
             key = name, *map(identity_of, operands), *params.items()
             if key in self._seen:
                 return list(self._seen[key])
             self._seen[key] = results
             self._append(new)
-        else:  # sharing one constant would tie together the axes of all its users
+        else:
             self._append(new)
         return list(results)
+
+    def _never_stored(self, atom: Atom) -> Atom:
+        """A copy with no other user. XLA widens a bfloat16 result before it is rounded."""
+        maker = next((n for n in reversed(self.nodes) if n.outvars[0] is atom), None)
+        if not isinstance(maker, Eqn) or op_of(maker).kind is not Kind.ELEMENTWISE:
+            return atom
+        self._append(maker.replace(outvars=[copy := Var(atom.aval)]))
+        return copy
 
     def _append(self, node: Node) -> None:
         self._count += 1

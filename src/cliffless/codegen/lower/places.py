@@ -8,7 +8,6 @@ import numpy as np
 
 from cliffless.codegen import ir
 from cliffless.codegen.ir import Affine
-from cliffless.codegen.lower.elements import dtype_of
 from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.views import Index, Shape
 from cliffless.compat.jaxprs import Atom, aval_of
@@ -18,14 +17,21 @@ from cliffless.jaxpr.findings import Declined
 
 def scalars_in(atom: Atom) -> tuple[np.dtype, int]:
     """The type and number of the scalars in one element. Raises `Declined` for other types."""
-    dtype = aval_of(atom).dtype if is_array(atom) else None
-    if dtype is not None and not size_of(atom):
+    dtype = aval_of(atom).dtype if is_array(atom) else atom.aval
+    if not size_of(atom):
         raise Declined("empty", "an array is empty")
-    if dtype is not None and is_threefry_key(dtype):
-        return np.dtype(np.uint32), 2
     if isinstance(dtype, np.dtype) and dtype.kind == "c":
         return np.finfo(dtype).dtype, 2
-    return dtype_of(atom), 1
+    if isinstance(dtype, np.dtype) and dtype in ir.DTYPES:
+        return dtype, 1
+    if is_array(atom) and is_threefry_key(dtype):
+        return np.dtype(np.uint32), 2
+    advice = "compute the loop in float32 or int32"
+    raise Declined("dtype", f"kernels do not support the type {dtype}; {advice}")
+
+
+def is_number(atom: Atom) -> bool:
+    return scalars_in(atom)[1] == 1 or getattr(aval_of(atom).dtype, "kind", "") == "c"
 
 
 def strides_of(shape: Shape, scale: int = 1) -> Shape:
@@ -34,19 +40,26 @@ def strides_of(shape: Shape, scale: int = 1) -> Shape:
 
 @dataclass(frozen=True)
 class Place:
-    """`parts` has the offset of each scalar of an element."""
+    """`scalars` has the offset of each scalar of an element.
+
+    `part` is None for an array whose rows are the parts of the buffer.
+    """
 
     buffer: ir.Buffer
     strides: Shape
-    parts: Shape
+    scalars: Shape
     start: Affine = field(default_factory=Affine)
+    part: Affine | None = field(default_factory=Affine)
 
     @classmethod
-    def argument(cls, atom: Atom) -> "Place":
-        """A new operand or result of the kernel."""
-        dtype, count = scalars_in(atom)
-        buffer = ir.Buffer(dtype, count * size_of(atom))
-        return cls(buffer, strides_of(shape_of(atom), count), tuple(range(count)))
+    def argument(cls, parts: Sequence[Atom], permutation: Shape | None = None) -> "Place":
+        """A new operand or result: one array, maybe transposed, or one for each row."""
+        dtype, count = scalars_in(parts[0])
+        buffer = ir.Buffer(dtype, count * size_of(parts[0]), len(parts))
+        strides = strides_of(shape_of(parts[0]), count)
+        if permutation is not None:
+            strides = tuple(strides[permutation.index(axis)] for axis in range(len(strides)))
+        return cls(buffer, strides, tuple(range(count)), part=None if parts[1:] else Affine())
 
     @classmethod
     def scratch(cls, atom: Atom, lanes: Lanes) -> "Place":
@@ -63,7 +76,9 @@ class Place:
         return address
 
     def addresses(self, index: Index) -> list[Affine]:
-        return [self.address(index) + part for part in self.parts]
+        return [self.address(index) + offset for offset in self.scalars]
 
     def row(self, position: Affine) -> "Place":
+        if self.part is None:
+            return replace(self, part=position)
         return replace(self, start=self.address([position]), strides=self.strides[1:])

@@ -1,12 +1,13 @@
-"""A loop with its calls opened. Each variable is defined once, and inner bodies see outer ones."""
+"""A region with its calls opened. A variable is defined once, and inner bodies see outer ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TypeAlias
 
 from cliffless.compat.jaxprs import Atom, Eqn, Var
-from cliffless.jaxpr.dataflow import variables
-from cliffless.jaxpr.ops import Kind, op_of
+from cliffless.jaxpr.dataflow import live_eqns, variables
+from cliffless.jaxpr.ops import Kind, axis_map, op_of
 
 
 @dataclass(eq=False)
@@ -22,6 +23,11 @@ class Body:
         defined = {*bound, *(var for node in self.nodes for var in node.outvars)}
         read = variables([*(atom for node in self.nodes for atom in node.invars), *self.results])
         return [var for var in dict.fromkeys(read) if var not in defined]
+
+    @property
+    def loop(self) -> "Loop | None":
+        """The region's own loop, which is the last."""
+        return next((node for node in self.nodes[::-1] if isinstance(node, Loop)), None)
 
 
 class _Pure:
@@ -54,6 +60,24 @@ class Loop(_Pure):
     def invars(self) -> list[Atom]:
         outer = (var for body in self.bodies for var in body.outer(*self.carries, *self.rows))
         return [*self.initial, *self.sequences, *outer]
+
+    def keep(self, wanted: Collection[Var]) -> None:
+        """Drops a scan's other results, but for the carries and rows that these depend on."""
+        kept = [var in wanted for var in self.outvars]
+        while True:
+            results = list(compress(self.body.results, kept))
+            step = Body(live_eqns(self.body.nodes, results), results, self.body.laid_out)
+            read = set(step.outer())
+            missing = [i for i, carry in enumerate(self.carries) if carry in read and not kept[i]]
+            if not missing:
+                break
+            kept = [is_kept or i in missing for i, is_kept in enumerate(kept)]
+        rows = [row in read for row in self.rows]
+        self.body, self.outvars = step, list(compress(self.outvars, kept))
+        self.carries = list(compress(self.carries, kept))
+        self.initial = list(compress(self.initial, kept))
+        self.rows = list(compress(self.rows, rows))
+        self.sequences = list(compress(self.sequences, rows))
 
 
 @dataclass(eq=False)
@@ -97,6 +121,16 @@ def name_of(node: Node | None) -> str:
 
 def kind_of(node: Node | None) -> Kind | None:
     return op_of(node).kind if isinstance(node, Eqn) else None
+
+
+def is_on_demand(node: Node) -> bool:
+    """Whether an element can be computed without the others.
+
+    A reshape that merges or splits axes has no affine index: it relabels stored elements.
+    """
+    if isinstance(node, Eqn) and name_of(node) == "reshape":
+        return axis_map(node, node.outvars[0]) is not None
+    return kind_of(node) in (Kind.IDENTITY, Kind.ELEMENTWISE, Kind.VIEW, Kind.LOOKUP)
 
 
 def every_node(nodes: Sequence[Node]) -> Iterator[Node]:

@@ -94,7 +94,7 @@ def _reduce(
         partials = Place(
             ir.Buffer(part_type, buffer.size * width, lanes=buffer.lanes),
             strides_of((*shape, width)),
-            tuple(size * part for part in range(len(place.parts))),
+            tuple(size * part for part in range(len(place.scalars))),
         )
         with memory.stage() as writer:
             index, lane = writer.over(result), writer.axis(width)

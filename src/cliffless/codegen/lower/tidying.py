@@ -1,4 +1,4 @@
-"""Rewrites of an opened loop, so that a step costs what it touches."""
+"""Rewrites of an opened region, so that a step costs what it touches."""
 
 import math
 from dataclasses import replace

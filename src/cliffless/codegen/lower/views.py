@@ -1,25 +1,13 @@
 """Primitives that only move elements, as maps from an output index to the operand's index."""
 
-from collections.abc import Sequence
 from typing import TypeAlias
 
 from cliffless.codegen.ir import Affine
 from cliffless.compat.jaxprs import Eqn, Var
-from cliffless.jaxpr.findings import Declined
 from cliffless.jaxpr.ops import axis_map
 
 Index: TypeAlias = tuple[Affine, ...]
 Shape: TypeAlias = tuple[int, ...]
-
-
-def without_unit_axes(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
-def with_unit_axes(index: Sequence[Affine], shape: Shape) -> Index:
-    """Spread an index over the axes of `shape` that are longer than 1."""
-    remaining = iter(index)
-    return tuple(Affine() if size == 1 else next(remaining) for size in shape)
 
 
 def address_of(index: Index, shape: Shape) -> Affine:
@@ -36,8 +24,7 @@ def broadcast_index(index: Index, shape: Shape) -> Index:
 
 def operand_index(eqn: Eqn, output: Var, index: Index) -> Index:
     sources = axis_map(eqn, output)
-    if sources is None:
-        raise Declined("parameter", "a `reshape` merges or splits axes")
+    assert sources is not None
     return tuple(
         (Affine() if source.axis is None else index[source.axis] * source.step) + source.start
         for source in sources

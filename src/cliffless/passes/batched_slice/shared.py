@@ -14,8 +14,7 @@ from jax import lax
 
 from cliffless.codegen import ir
 from cliffless.codegen.algorithms import row_scatter
-from cliffless.codegen.cpu import loader
-from cliffless.codegen.cpu.host import host
+from cliffless.codegen.call import cpu_launch
 from cliffless.compat.jaxprs import Atom, Var
 from cliffless.compat.kernel_call import kernel_call
 from cliffless.counting.kernels import with_own_cost
@@ -76,7 +75,7 @@ class Shared:
         scatter = row_scatter.RowScatter(
             windows.dtype, self.rows, self.slots, windows.count, self.run, self.op, bool(filler)
         )
-        target = loader.register(row_scatter.handler_module(scatter), host())
+        target = cpu_launch(row_scatter.routine(scatter)).target
         inputs = [
             filler or operand,
             out.apply(self.offsets, indices),

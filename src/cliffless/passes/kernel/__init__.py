@@ -2,15 +2,13 @@
 
     scan(lambda h, x: (tanh(x + w * h),) * 2, h0, xs)   ->   cliffless_kernel(w, h0, xs)
 
-On the CPU, `plan` is for elementwise scans and `general` for any other loop. `gpu` is for both.
-`shards` first cuts a sharded loop down to one device's lanes. Each lists its preconditions.
+`cpu` and `gpu` plan for their targets. `shards` first cuts a sharded loop down to one device's
+lanes. Each lists its preconditions.
 """
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cliffless.codegen.call import Plan, Replacement
 from cliffless.codegen.region import Neighbourhood
 from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, inside_shard_map, with_eqns, with_jaxpr_swapped
 from cliffless.counting.kernels import with_own_cost
@@ -21,11 +19,10 @@ from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.sharding import Placement, Splits
 from cliffless.jaxpr.sources import source_of
 from cliffless.passes import small_ops
-from cliffless.passes.forms import describe_scan, tile_against_launches, unrolling_is_a_cliff
+from cliffless.passes.forms import describe_scan, unroll_against_launches, unrolling_is_a_cliff
 from cliffless.passes.kernel.availability import check_may_be_a_kernel
-from cliffless.passes.kernel.general import plan_general_kernel
+from cliffless.passes.kernel.cpu import plan_cpu_kernels
 from cliffless.passes.kernel.gpu import plan_gpu_kernels
-from cliffless.passes.kernel.plan import plan_kernel
 from cliffless.passes.kernel.shards import per_shard
 from cliffless.passes.kernel.unreached import unreached_loops
 
@@ -35,19 +32,6 @@ def _is_a_loop(eqn: Eqn) -> bool:
     if eqn.primitive.name == "scan":
         return not Scan(eqn).fully_unrolled or unrolling_is_a_cliff(Scan(eqn))
     return eqn.primitive.name == "while"
-
-
-def _plan(loop: Eqn, neighbourhood: Neighbourhood, context: Context) -> Replacement:
-    if context.gpu is None:
-        return Replacement([loop], {loop: _plan_for_cpu(loop, neighbourhood, context)})
-    return plan_gpu_kernels(loop, neighbourhood, context)
-
-
-def _plan_for_cpu(loop: Eqn, neighbourhood: Neighbourhood, context: Context) -> Plan:
-    if loop.primitive.name == "scan" and context.platform == "cpu":
-        with contextlib.suppress(Declined):
-            return plan_kernel(Scan(loop), neighbourhood.around(Scan(loop)), context)
-    return plan_general_kernel(loop, neighbourhood, context)
 
 
 def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
@@ -61,29 +45,30 @@ def _run_on_one_device(
     jaxpr: Jaxpr, loops: list[Eqn], context: Context
 ) -> tuple[Jaxpr, list[Finding]]:
     neighbourhood = Neighbourhood(jaxpr, context)
+    plan_kernels = plan_cpu_kernels if context.gpu is None else plan_gpu_kernels
     calls: dict[Eqn, Eqn] = {}
     findings = []
     before: dict[Eqn, Sequence[Eqn]] = {}
     parts: dict[Eqn, Sequence[Eqn]] = {}
-    tiled: dict[Eqn, Eqn] = {}
+    unrolled: dict[Eqn, Eqn] = {}
     for loop in loops:
         source = source_of([loop])
         try:
-            replacing, plans = _plan(loop, neighbourhood, context)
+            replacing, plans = plan_kernels(loop, neighbourhood, context)
             calls |= {part: plan.call(like=loop) for part, plan in plans.items()}
         except Declined as reason:
             findings.append(reason.finding("kernel", source))
-            if (tile := tile_against_launches(loop, context)) > 1:
-                tiled[loop] = Scan(loop).with_unroll(tile)
-                detail = f"launches dominate, so the loop became {describe_scan(tile)}"
+            if (unroll := unroll_against_launches(loop, context)) > 1:
+                unrolled[loop] = Scan(loop).with_unroll(unroll)
+                detail = f"launches dominate, so the loop became {describe_scan(unroll)}"
                 findings.append(Finding("reroll", True, source, detail))
             continue
         parts[loop], (plan, *_) = replacing, plans.values()
         before |= {part: each.before for part, each in plans.items()}
-        neighbourhood.written_by_kernel(plan.outputs)
+        neighbourhood.written_by_kernel(var for each in plans.values() for var in each.outputs)
         findings.append(Finding("kernel", True, source, plan.description))
         findings += [small_ops.finding_for(plan.expanded, source)] if plan.expanded else []
-    if not calls and not tiled:
+    if not calls and not unrolled:
         return jaxpr, findings
     jaxpr = with_eqns(jaxpr, [new for eqn in jaxpr.eqns for new in parts.get(eqn, [eqn])])
     # A transpose or unstack whose results a kernel now writes has to go.
@@ -95,7 +80,7 @@ def _run_on_one_device(
         elif written.isdisjoint(eqn.outvars):
             eqns.append(eqn)
     live = live_eqns(eqns, jaxpr.outvars)
-    final = _with_costs(jaxpr, calls, set(live)) | tiled
+    final = _with_costs(jaxpr, calls, set(live)) | unrolled
     return with_eqns(jaxpr, [final.get(eqn, eqn) for eqn in live]), findings
 
 

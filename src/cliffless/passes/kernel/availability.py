@@ -8,10 +8,6 @@ from cliffless.compat.jaxprs import Eqn
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Declined
 from cliffless.passes.forms import FEWEST_STEPS
-from cliffless.passes.kernel import slow_maths
-
-TOO_SHORT = "the loop is short, and a call would slow the loop around it"
-SECONDS_IN_A_LOOP = 5e-6  # a call keeps XLA from compiling the loop around it as one function
 
 
 def check_kernels_can_run(context: Context) -> None:
@@ -46,8 +42,6 @@ def check_may_be_a_kernel(loop: Eqn, context: Context) -> None:
         )
     if loop.params.get("length", FEWEST_STEPS) < FEWEST_STEPS:
         raise Declined("too_small", f"the loop has fewer than {FEWEST_STEPS} steps")
-    if context.platform == "cpu":
-        slow_maths.check_maths(loop)
 
 
 def cpu_kernels_can_run(context: Context) -> bool:

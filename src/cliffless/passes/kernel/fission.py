@@ -21,9 +21,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cliffless.codegen.lower.control import MOST_COPIED
 from cliffless.codegen.lower.lanes import Lanes
-from cliffless.codegen.lower.opening import opened_as_written
+from cliffless.codegen.lower.opening import opened
+from cliffless.codegen.lower.translator import MOST_COPIED
 from cliffless.codegen.region import Neighbourhood
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
@@ -96,8 +96,8 @@ def _slots(
     """A lane may overwrite only its own part of a row, so the plain loop is asked for its lanes."""
     plain = Builder(scan.eqn)
     _write_main(plain, scan, step, saved, {})
-    body, _ = opened_as_written(plain.eqns[-1], around, context, lambda _: None)
-    lanes = Lanes(body)
+    body, _ = opened(around.alone(plain.eqns[-1]), context)
+    lanes = Lanes(body, sharded=True)
 
     def lane_axes(sequence: Atom) -> list[int]:
         own = lanes.of(sequence)[1:]

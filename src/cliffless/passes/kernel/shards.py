@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec
 
 from cliffless.codegen.ir import Axis
 from cliffless.codegen.lower.lanes import Lanes
-from cliffless.codegen.lower.opening import opened_as_written
+from cliffless.codegen.lower.opening import opened
 from cliffless.codegen.region import Neighbourhood
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
@@ -55,12 +55,12 @@ def per_shard(loop: Eqn, around: Neighbourhood, splits: Splits, context: Context
 
     mesh = _mesh_of(loop, [split for x in loop.invars for split in placement_of(x) if split])
     try:
-        body, expanded = opened_as_written(loop, around, context, lambda _: None)
+        body, expanded = opened(around.alone(loop), context)
     except jaxprs.ShardingTypeError as error:
         raise Declined(
             "sharding", f"the body has a sharded type that kernels lack; {_USE_SHARD_MAP}"
         ) from error
-    lanes, inputs = Lanes(body), body.outer()
+    lanes, inputs = Lanes(body, sharded=True), body.outer()
     by_lane = _split_lanes(lanes, {var: placement_of(var) for var in inputs}, mesh)
     names = {name for split in by_lane.values() for name in split.names}
     if (

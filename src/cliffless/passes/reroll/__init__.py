@@ -7,7 +7,7 @@ Preconditions:
 1. The same operations repeat, wired alike, often enough to be slow to compile (`candidates`).
 2. They work on arrays and on Refs that do not change, under one mesh and configuration (`writer`).
 3. No step indexes an axis that may be sharded (`reads`, `writer`).
-4. The rolled loop is not slower (`forms`), and needs little more memory (`budget`).
+4. The rolled loop is not slower (`offers`), and needs little more memory (`budget`).
 5. In a Pallas kernel, the loop is one that its back end lowers (`pallas`).
 """
 
@@ -21,12 +21,19 @@ from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.sharding import WOULD_GATHER
 from cliffless.jaxpr.sources import source_of
 from cliffless.jaxpr.walk import Pass, apply_everywhere
-from cliffless.passes.forms import FEWEST_STEPS, describe_scan, tile_size, unrolling_is_a_cliff
-from cliffless.passes.kernel.plan import becomes_a_kernel
+from cliffless.passes.forms import (
+    FEWEST_STEPS,
+    describe_scan,
+    is_compile_cliff,
+    unrolled_compile_seconds,
+    unrolling_is_a_cliff,
+)
+from cliffless.passes.kernel.cpu import supports
 from cliffless.passes.reroll.attempt import roll
 from cliffless.passes.reroll.candidates import choose_loops, repeats_in
 from cliffless.passes.reroll.growing import changing_shapes
 from cliffless.passes.reroll.lifting import with_constants_lifted
+from cliffless.passes.reroll.offers import unroll_of
 from cliffless.passes.reroll.padding import without_pad_chains
 from cliffless.passes.reroll.pallas import with_static_slices
 from cliffless.passes.reroll.residuals import with_fewer_residuals
@@ -50,7 +57,9 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
         jaxpr = rolled
     jaxpr = with_static_slices(jaxpr) if context.in_kernel else jaxpr
     findings += changing_shapes(jaxpr.eqns)
-    return _retile_scans(_roll_in_kernels(jaxpr, context, findings), context, findings), findings
+    return _with_less_unrolling(
+        _roll_in_kernels(jaxpr, context, findings), context, findings
+    ), findings
 
 
 def _made_alike(jaxpr: Jaxpr, context: Context, is_first: bool) -> Jaxpr:
@@ -95,7 +104,9 @@ def enters(eqn: Eqn, context: Context) -> bool:
         return True
     step = effort_of(Scan(eqn).body.eqns)
     is_short = not step.launches and step.equations <= _MOST_EQUATIONS_LEFT_TO_A_KERNEL
-    return not (is_short and becomes_a_kernel(Scan(eqn), context))
+    seconds = unrolled_compile_seconds(step, 1, stacks=False, varies=False)
+    may_roll = is_compile_cliff(step.equations, seconds)
+    return not (is_short and may_roll and supports(eqn, context))
 
 
 def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
@@ -131,27 +142,23 @@ def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) 
     return jaxpr
 
 
-def _retile_scans(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
+def _with_less_unrolling(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
     scans = (Scan(eqn) for eqn in jaxpr.eqns if eqn.primitive.name == "scan")
     cliffs = [scan for scan in scans if unrolling_is_a_cliff(scan)]
     splits = context.splits_in(jaxpr) if cliffs else None
-    retiled = {}
+    changed = {}
     for scan in cliffs:
         steps = scan.length if scan.fully_unrolled else scan.eqn.params["unroll"]
         subject, source = f"{steps} unrolled steps", source_of([scan.eqn])
         try:
             if splits and any(0 in splits[x] for x in scan.sequences):
                 raise Declined("sharding", WOULD_GATHER)
-            tile = (
-                1
-                if context.in_kernel or becomes_a_kernel(scan, context)
-                else tile_size(scan, context)
-            )
+            unroll = 1 if context.in_kernel else unroll_of(scan, context)
         except Declined as reason:
             findings.append(reason.finding("reroll", source, f"{subject} stay so: "))
         else:
             findings.append(
-                Finding("reroll", True, source, f"{subject} became {describe_scan(tile)}")
+                Finding("reroll", True, source, f"{subject} became {describe_scan(unroll)}")
             )
-            retiled[scan.eqn] = scan.with_unroll(tile)
-    return with_eqns(jaxpr, [retiled.get(eqn, eqn) for eqn in jaxpr.eqns]) if retiled else jaxpr
+            changed[scan.eqn] = scan.with_unroll(unroll)
+    return with_eqns(jaxpr, [changed.get(eqn, eqn) for eqn in jaxpr.eqns]) if changed else jaxpr

@@ -11,10 +11,11 @@ from cliffless.compat.jaxprs import Jaxpr, Var
 from cliffless.jaxpr.atoms import bytes_of
 from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.findings import Declined
-from cliffless.passes.forms import WRITE_A_SCAN, allowed_growth
+from cliffless.passes.forms import WRITE_A_SCAN
 from cliffless.passes.reroll.gathers import MOST_SLICED_ROWS
 from cliffless.passes.reroll.wiring import Loop
 from cliffless.passes.reroll.writer import Rolled
+from cliffless.perf.choice import allowed_growth
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ from cliffless.jaxpr.atoms import bytes_of, literal_value, resized, shape_of
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.dataflow import fold_copies, live_eqns, producers, use_counts
 from cliffless.jaxpr.sharding import Splits
-from cliffless.passes.forms import FEWEST_STEPS, allowed_growth
+from cliffless.passes.forms import FEWEST_STEPS
+from cliffless.perf.choice import allowed_growth
 
 
 class _Piece(NamedTuple):

@@ -17,8 +17,9 @@ from cliffless.jaxpr.atoms import bytes_of, literal_value
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.compare import Structure
 from cliffless.jaxpr.scans import Scan
-from cliffless.passes.forms import FEWEST_STEPS, allowed_growth
+from cliffless.passes.forms import FEWEST_STEPS
 from cliffless.passes.reroll.lifting import made_alike
+from cliffless.perf.choice import allowed_growth
 
 
 def with_lengths_as_operands(jaxpr: Jaxpr, *, moves_slices: bool) -> Jaxpr:

@@ -11,8 +11,8 @@ from jax import lax
 from cliffless.codegen import ir
 from cliffless.codegen.algorithms.select import keys as keys_ir
 from cliffless.codegen.algorithms.select import long_rows, short_rows
-from cliffless.codegen.cpu import loader
-from cliffless.codegen.cpu.host import host
+from cliffless.codegen.call import cpu_launch
+from cliffless.codegen.region import Region, Result
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
 from cliffless.compat.kernel_call import kernel_call
 from cliffless.counting.marking import with_mark
@@ -56,13 +56,13 @@ def write(selection: Selection, out: Builder, around: Values) -> list[Atom]:
         ranks = jnp.moveaxis(selection.ranks(picked), axis, 0)
         return jnp.broadcast_to(ranks, (wanted.count, *batch)) if per_row else ranks
 
-    module = (short_rows if is_short else long_rows).handler_module(keys, wanted)
+    routine = (short_rows if is_short else long_rows).routine(keys, wanted)
     slots_at = axis if is_short else len(batch)
     shape = (*batch[:slots_at], wanted.count, *batch[slots_at:])
     model = out.apply(lambda x: lax.full_like(x, 0, np.int32, shape), operands[0])
     found = Var(aval_of(model))
     inputs.append(out.apply(listed_ranks, *picked))
-    call = kernel_call(loader.register(module, host()), inputs, [found], {}, like=order.eqn)
+    call = kernel_call(cpu_launch(routine).target, inputs, [found], {}, like=order.eqn)
     # Each entry is compared with a threshold, and the few that are kept are put in order.
     kept = comparisons(size_of(found), wanted.count)
     out.eqns.append(with_mark(call, Mark("cliffless_select", math.prod(order.shape) + kept)))
@@ -77,7 +77,8 @@ def _read_keys(
     """Whatever the kernel does not take over is left in `out` for XLA."""
     first = len(out.eqns)
     words = out.apply_many(lambda *xs: _words(order.keys(xs, "cpu")), *compared)
-    return keys_ir.translate(words, axis, _fused(words, producers(out.eqns[first:]), outer))
+    fused = _fused(words, producers(out.eqns[first:]), outer)
+    return keys_ir.keys_of(Region(fused, [Result(word, ()) for word in variables(words)]), axis)
 
 
 def _words(keys: Sequence[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Items in registers and in memory. Each is a tuple of int32 fields, compared in order."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -8,7 +9,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from cliffless.codegen.ir import INT32, INT64
-from cliffless.codegen.llvm.vectors import I8, I64, POINTER, Code, Vector, unsigned
+from cliffless.codegen.llvm.vectors import I8, I64, Code, Vector, unsigned
 
 LANES = 8
 ALL_LANES = 2**LANES - 1
@@ -40,26 +41,16 @@ def mask_bits(mask: Vector) -> Vector:
 def chosen_first(item: Item, bits: Vector) -> Item:
     """Move the lanes whose bits are set to the front, and the others to the back."""
     code = bits.code
-    row = code.offset(_permutations(code.builder.module), bits, LANES)
+    row = code.offset(code.constant_bytes("permutations", _permutations()), bits, LANES)
     order = code.load(row, unsigned(8), LANES).resized(INT32)
     # LLVM recognises this as one variable shuffle.
     return [code.pack([field.lane(order.lane(i)) for i in range(LANES)]) for field in item]
 
 
-def _permutations(module: llvm.Module) -> llvm.Value:
-    if "permutations" not in module.globals:
-        is_set = np.arange(2**LANES)[:, None] >> np.arange(LANES) & 1
-        orders = np.argsort(-is_set, axis=1, kind="stable").astype(np.uint8)
-        constant_bytes(module, "permutations", orders.tobytes())
-    return module.globals["permutations"]
-
-
-def constant_bytes(module: llvm.Module, name: str, data: bytes) -> llvm.Value:
-    kind = llvm.ArrayType(I8, len(data))
-    table = llvm.GlobalVariable(module, kind, name)
-    table.linkage, table.global_constant, table.type = "internal", True, POINTER
-    table.initializer = kind(bytearray(data))
-    return table
+@functools.cache
+def _permutations() -> bytes:
+    is_set = np.arange(2**LANES)[:, None] >> np.arange(LANES) & 1
+    return np.argsort(-is_set, axis=1, kind="stable").astype(np.uint8).tobytes()
 
 
 def load_int(code: Code, array: llvm.Value, at: Vector | int) -> Vector:

@@ -5,19 +5,20 @@ and ties need no special care. The kernel writes the position of the item at eac
 """
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cliffless.codegen import ir
-from cliffless.codegen.lower import views
-from cliffless.codegen.lower.elements import Elements, Inputs
-from cliffless.compat.jaxprs import Atom, Eqn, Var
+from cliffless.codegen.lower.lanes import Lanes
+from cliffless.codegen.lower.memory import Memory
+from cliffless.codegen.lower.stages import StageWriter
+from cliffless.codegen.region import Region
+from cliffless.compat.jaxprs import Atom
 from cliffless.jaxpr.atoms import shape_of
 
 
 @dataclass(frozen=True)
 class Keys:
-    """A scalar program that gives the int32 keys of one item, the most significant first.
+    """A stage that gives the int32 keys of one item, the most significant first.
 
     Axes of size 1 are left out of `before` and `after`, which lie around the sorted axis.
     """
@@ -26,7 +27,7 @@ class Keys:
     before: tuple[ir.Axis, ...]
     position: ir.Axis
     after: tuple[ir.Axis, ...]
-    body: tuple[ir.Statement, ...]
+    stage: ir.Stage
     values: tuple[ir.Operand, ...]
 
     @property
@@ -60,16 +61,13 @@ class Wanted:
     ascending: bool
 
 
-def translate(
-    keys: Sequence[Atom], axis: int, absorbed: Mapping[Var, Eqn]
-) -> tuple[Keys, list[Atom]]:
-    """The program for these arrays of keys, and the atoms that it reads."""
-    shape, inputs = shape_of(keys[0]), Inputs()
-    before = tuple(map(ir.Axis, views.without_unit_axes(shape[:axis])))
-    after = tuple(map(ir.Axis, views.without_unit_axes(shape[axis + 1 :])))
-    position = ir.Axis(shape[axis])
-    index = views.with_unit_axes([ir.Affine.of(a) for a in (*before, position, *after)], shape)
-    elements = Elements(absorbed, inputs)
-    values = tuple(elements.evaluate(key, index) for key in keys)
-    body = tuple(elements.statements)
-    return Keys(inputs.buffers, before, position, after, body, values), inputs.atoms
+def keys_of(region: Region, axis: int) -> tuple[Keys, list[Atom]]:
+    """For a region whose results are arrays of keys. Also gives the atoms that it reads."""
+    memory, arrays = Memory(Lanes(), region), [result.value for result in region.results]
+    memory.lazy.update(region.makers)
+    writer = StageWriter(memory)
+    index = writer.over(arrays[0])
+    values = tuple(writer.evaluate(array, index) for array in arrays)
+    stage, at = writer.finish(), sum(size > 1 for size in shape_of(arrays[0])[:axis])
+    before, position, after = stage.axes[:at], stage.axes[at], stage.axes[at + 1 :]
+    return Keys(memory.buffers, before, position, after, stage, values), memory.operands

@@ -25,8 +25,8 @@ from cliffless.codegen.algorithms.select.sieve import (
     TABLE,
     Job,
 )
-from cliffless.codegen.cpu import abi, threads
-from cliffless.codegen.cpu.handler import begin_handler
+from cliffless.codegen.cpu import threads
+from cliffless.codegen.cpu.handler import Routine, fail, frame_of
 from cliffless.codegen.ir import BOOL, FLOAT64, INT32, INT64, Load
 from cliffless.codegen.llvm.vectors import I64, POINTER, VOID, Code, Vector, unravel
 
@@ -37,9 +37,6 @@ _ITEMS_IN_CACHE = 2**15
 _ITEMS_PER_THREAD = 2**17
 _NEAR_BYTES = 32
 _FEW_ROWS = 64  # with fewer, threads also share each long row
-
-# What the handler hands to each chunk of rows.
-_CALL_TABLE, _CALL_FRAME, _CALL_FAILED = 0, 8, 16
 
 
 @dataclass(frozen=True)
@@ -82,31 +79,24 @@ def _plan(keys: Keys, wanted: Wanted) -> _Plan:
 
 def reads_far_apart(keys: Keys) -> bool:
     """Whether a row's items are so spread out that transposing first is quicker."""
-    loads = (statement for statement in keys.body if isinstance(statement, Load))
+    loads = (statement for statement in keys.stage.body if isinstance(statement, Load))
     strides = (
         abs(load.address.factor(keys.position)) * load.buffer.dtype.itemsize for load in loads
     )
     return keys.rows > 1 and any(stride > _NEAR_BYTES for stride in strides)
 
 
-def handler_module(keys: Keys, wanted: Wanted) -> str:
-    code, frame, table = begin_handler(len(keys.inputs) + 1, 1)
-    module, call = code.builder.module, code.stack(24)
-    for field, value in ((_CALL_TABLE, table), (_CALL_FRAME, frame), (_CALL_FAILED, I64(0))):
-        code.builder.store(value, code.offset(call, field))
-    run = _Rows(module, _plan(keys, wanted)).emit()
-    per_thread = math.ceil(_ITEMS_PER_THREAD / 2 / (keys.length + 8 * wanted.count))
-    threads.share(code, frame, run, call, keys.rows, per_thread, 8 * per_thread)
-    with code.when(code.load(code.offset(call, _CALL_FAILED), INT64).ne(0), likely=False):
-        text = b"cliffless: there is not enough memory for a selection's workspace\0"
-        fields = items.constant_bytes(module, "no_memory", text), I64(abi.RESOURCE_EXHAUSTED)
-        code.builder.ret(abi.call_api(code, frame, abi.API_ERROR_CREATE, *fields))
-    code.builder.ret(POINTER(None))
-    return str(module)
+def routine(keys: Keys, wanted: Wanted) -> Routine:
+    def emit(module: llvm.Module) -> llvm.Function:
+        return _Rows(module, _plan(keys, wanted)).emit()
+
+    least = math.ceil(_ITEMS_PER_THREAD / 2 / (keys.length + 8 * wanted.count))
+    failure = "there is not enough memory for a selection's workspace"
+    return Routine(len(keys.inputs) + 1, [0], emit, keys.rows, least, 8 * least, failure)
 
 
 class _Rows:
-    """rows(call, first row, end row). A chunk of rows shares one workspace on the heap."""
+    """rows(table, first row, end row). A chunk of rows shares one workspace on the heap."""
 
     def __init__(self, module: llvm.Module, plan: _Plan) -> None:
         self._plan, self._keys, self._wanted = plan, plan.keys, plan.wanted
@@ -114,7 +104,7 @@ class _Rows:
         self._quickselect = emit_quickselect(module, self._fields)
         self._sieve = sieve.emit_sieve(module, plan.keys, plan.has_low, plan.has_high)
         code = self._code = Code.internal(module, "rows", POINTER, I64, I64)
-        table = abi.field(code, code.args[0], _CALL_TABLE)
+        table = code.args[0]
         self._operands = Operands(code, table, plan.keys)
         job = self._job = Job.on_stack(code, self._fields)
         job[TABLE], job[BUFFER], job[CAPACITY] = table, POINTER(None), I64(0)
@@ -140,7 +130,7 @@ class _Rows:
     def _fail_if_null(self, memory: llvm.Value) -> None:
         code = self._code
         with code.when(code.is_null(memory), likely=False):
-            code.fetch_and_add(code.offset(code.args[0], _CALL_FAILED), 1)
+            fail(code, code.args[0])
             self._leave()
 
     def _reserve(self, capacity: Vector) -> None:
@@ -235,16 +225,13 @@ class _Rows:
         code.repeat(lambda done, _: ~done, attempt, [code.constant(0, BOOL), code.constant(1)])
 
     def _run_sieve(self) -> None:
-        code, job, tiles = self._code, self._job, sieve.tile_count(self._keys)
+        code, job, segments = self._code, self._job, sieve.segment_count(self._keys)
         job[BEFORE] = job[INSIDE] = I64(0)
         if self._keys.rows < _FEW_ROWS and self._keys.length >= 2 * _ITEMS_PER_THREAD:
-            frame, least = (
-                abi.field(code, code.args[0], _CALL_FRAME),
-                _ITEMS_PER_THREAD // sieve.TILE,
-            )
-            threads.share(code, frame, self._sieve, job.start, tiles, least, 2 * least)
+            frame, least = frame_of(code, code.args[0]), _ITEMS_PER_THREAD // sieve.SEGMENT
+            threads.share(code, frame, self._sieve, job.start, segments, least, 2 * least)
         else:
-            code.builder.call(self._sieve, [job.start, I64(0), I64(tiles)])
+            code.builder.call(self._sieve, [job.start, I64(0), I64(segments)])
 
     def _margin(self, variance: Vector, caution: Vector) -> Vector:
         deviation = variance.cast("sitofp", FLOAT64).intrinsic("sqrt")

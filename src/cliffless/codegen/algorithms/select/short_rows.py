@@ -4,14 +4,14 @@ The work is the same for all data. The result is (before, count, after), as the 
 """
 
 import math
+from functools import partial
 
 from llvmlite import ir as llvm
 
 from cliffless.codegen.algorithms.select.items import LANES, Columns, precedes
 from cliffless.codegen.algorithms.select.keys import Keys, Wanted
 from cliffless.codegen.algorithms.select.reader import Operands
-from cliffless.codegen.cpu import threads
-from cliffless.codegen.cpu.handler import begin_handler
+from cliffless.codegen.cpu.handler import Routine
 from cliffless.codegen.ir import INT32, Axis
 from cliffless.codegen.llvm.vectors import I64, POINTER, Code, Vector, unravel
 
@@ -23,17 +23,14 @@ def suits(keys: Keys) -> bool:
     return keys.length <= _LONGEST and keys.rows >= LANES
 
 
-def handler_module(keys: Keys, wanted: Wanted) -> str:
-    code, frame, table = begin_handler(len(keys.inputs) + 1, 1)
+def routine(keys: Keys, wanted: Wanted) -> Routine:
     # The axes after the sorted one are usually contiguous, which the others would spoil.
     inner = keys.after if math.prod(axis.extent for axis in keys.after) >= LANES else keys.batch
     side_by_side = math.prod(axis.extent for axis in inner)
     blocks = keys.rows // side_by_side * math.ceil(side_by_side / LANES)
-    run = _emit_blocks(code.builder.module, keys, wanted, inner)
-    per_thread = math.ceil(_ITEMS_PER_THREAD / (keys.length * LANES))
-    threads.share(code, frame, run, table, blocks, per_thread, 4 * per_thread)
-    code.builder.ret(POINTER(None))
-    return str(code.builder.module)
+    emit = partial(_emit_blocks, keys=keys, wanted=wanted, inner=inner)
+    least = math.ceil(_ITEMS_PER_THREAD / (keys.length * LANES))
+    return Routine(len(keys.inputs) + 1, [0], emit, blocks, least, 4 * least)
 
 
 def _emit_blocks(

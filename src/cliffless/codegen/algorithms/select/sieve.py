@@ -17,7 +17,7 @@ from cliffless.codegen.cpu import abi
 from cliffless.codegen.ir import INT32, INT64
 from cliffless.codegen.llvm.vectors import I64, POINTER, VOID, Code, Vector, unravel
 
-TILE = 2048  # items between two reservations of space
+SEGMENT = 2048  # items between two reservations of space
 _GROUP = 4 * LANES  # items that share one test of whether any is inside
 
 # A job's fields. The counters have a cache line of their own, and the bracket's two ends follow.
@@ -59,7 +59,7 @@ class Job:
 
 
 def emit_sieve(module: llvm.Module, keys: Keys, has_low: bool, has_high: bool) -> llvm.Function:
-    """sieve(job, first tile, end tile). An end that the bracket lacks is not compared with.
+    """sieve(job, first segment, end segment). An end that the bracket lacks is not compared with.
 
     Items past the buffer's capacity are counted and dropped.
     """
@@ -68,7 +68,7 @@ def emit_sieve(module: llvm.Module, keys: Keys, has_low: bool, has_high: bool) -
     operands = Operands(code, job.pointer(TABLE), keys)
     row = unravel(job[ROW], keys.batch)
     low, high = (items.spread(job.bracket.load(end)) for end in (0, 1))
-    kept = Columns.on_stack(code, TILE + LANES, job.fields)
+    kept = Columns.on_stack(code, SEGMENT + LANES, job.fields)
 
     def classify(first: Vector, positions: Vector) -> tuple[Item, Vector, Vector]:
         """The lanes before and inside, as bits: LLVM would narrow and widen vectors of flags."""
@@ -104,9 +104,9 @@ def emit_sieve(module: llvm.Module, keys: Keys, has_low: bool, has_high: bool) -
         new = code.constant(items.ALL_LANES) << (first - start)
         return [keep(item, inside & new, count), passed + (before & new).intrinsic("ctpop")]
 
-    def run_tile(tile: Vector, passed: Vector) -> list[Vector]:
-        first, grouped = tile * TILE, keys.length // _GROUP * _GROUP
-        end, state = first + TILE, [code.constant(0), passed, positions_from(first)]
+    def run_segment(segment: Vector, passed: Vector) -> list[Vector]:
+        first, grouped = segment * SEGMENT, keys.length // _GROUP * _GROUP
+        end, state = first + SEGMENT, [code.constant(0), passed, positions_from(first)]
         count, passed, _ = code.each(first, end.at_most(grouped), run_group, state, _GROUP)
         if grouped < keys.length:
             last = end.at_most(keys.length)
@@ -115,19 +115,21 @@ def emit_sieve(module: llvm.Module, keys: Keys, has_low: bool, has_high: bool) -
             _append(job, kept, count)
         return [passed]
 
-    first_tile, end_tile = map(code.index, code.args[1:])
-    job.add(BEFORE, *code.loop(first_tile, end_tile, run_tile, [code.constant(0)]))
+    first_segment, end_segment = map(code.index, code.args[1:])
+    job.add(BEFORE, *code.loop(first_segment, end_segment, run_segment, [code.constant(0)]))
     code.builder.ret_void()
     return code.function
 
 
-def tile_count(keys: Keys) -> int:
-    return math.ceil(keys.length / TILE)
+def segment_count(keys: Keys) -> int:
+    return math.ceil(keys.length / SEGMENT)
 
 
 def _append(job: Job, kept: Columns, count: Vector) -> None:
     code, at = job.code, job.add(INSIDE, count)
     with code.when(at + count <= job[CAPACITY]):
         for target, source in zip(job.buffer.pointers(at), kept.pointers(0), strict=True):
-            is_volatile = llvm.IntType(1)(0)
-            code.call("llvm.memcpy.p0.p0.i64", VOID, target, source, (count * 4).value, is_volatile)
+            is_volasegment = llvm.IntType(1)(0)
+            code.call(
+                "llvm.memcpy.p0.p0.i64", VOID, target, source, (count * 4).value, is_volasegment
+            )

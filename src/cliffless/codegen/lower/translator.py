@@ -1,28 +1,38 @@
-"""Translating bodies, and the loops and branches in them, into one kernel."""
+"""The translator: an opened region, with the loops and branches in it, as one kernel."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple, cast
 
 from cliffless.codegen import ir
 from cliffless.codegen.ir import Affine
 from cliffless.codegen.lower import counters, reductions, writes
-from cliffless.codegen.lower.fusion import is_on_demand, stored_in
+from cliffless.codegen.lower.fusion import stored_in
 from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.memory import Memory
 from cliffless.codegen.lower.places import Place
-from cliffless.codegen.lower.program import Body, Branching, Loop, Update
+from cliffless.codegen.lower.program import (
+    Body,
+    Branching,
+    Loop,
+    Update,
+    every_node,
+    is_on_demand,
+    kind_of,
+)
+from cliffless.codegen.region import Region
+from cliffless.codegen.verify import verify
 from cliffless.compat.jaxprs import Atom, Eqn, Var
-from cliffless.jaxpr.atoms import identity_of
+from cliffless.jaxpr.atoms import identity_of, size_of
 from cliffless.jaxpr.dataflow import variables
-from cliffless.jaxpr.ops import Kind, named
+from cliffless.jaxpr.ops import VIEWS, Kind, named
 
 RULES: dict[str, Callable[[Memory, Eqn], None]] = {
     **dict.fromkeys(named(Kind.REDUCTION), reductions.reduction),
     **dict.fromkeys(named(Kind.SEARCH), reductions.search),
     **dict.fromkeys(named(Kind.CUMULATIVE), reductions.running_total),
     "dot_general": reductions.product,
-    "concatenate": writes.join,
-    "stack": writes.join,
+    **dict.fromkeys(("concatenate", "stack"), writes.join),
     "pad": writes.pad,
     "reshape": writes.relabel,
 }
@@ -31,33 +41,48 @@ MOST_COPIED = 256  # elements of a carry that is kept in scratch memory, close a
 _MOST_IN_REGISTERS = 16
 
 
-@dataclass(frozen=True)
-class Translation:
+class Translation(NamedTuple):
     kernel: ir.Kernel
-    inputs: list[Atom]
+    operands: list[Atom]
 
 
-def translate(body: Body, lanes: Lanes, reusable: Collection[Var] = ()) -> Translation:
-    """`body` ends with the loop. `reusable` are operands whose memory nothing else needs."""
-    memory, outputs = Memory(lanes), {var: Place.argument(var) for var in variables(body.results)}
-    translator = _Translator(memory, outputs, reusable)
+def translate(region: Region, body: Body, lanes: Lanes, strict: bool) -> Translation:
+    """The kernel for a region that has been opened as `body`."""
+    memory = Memory(lanes, region)
+    places = [Place.argument(result.parts, result.permutation) for result in region.results]
+    translator = _Translator(memory, list(zip(places, body.results, strict=True)), region.reusable)
     translator.run(body)
-    memory.write_all((place, var) for var, place in outputs.items())
-    kernel = ir.Kernel(
-        tuple(place.buffer for _, place in memory.inputs.values()),
-        tuple(place.buffer for place in outputs.values()),
-        (ir.Nest(lanes.axes, tuple(memory.statements)),),
-        translator.in_place,
-    )
-    return Translation(kernel, [atom for atom, _ in memory.inputs.values()])
+    memory.write_all(translator.unwritten)
+    outputs, statements = tuple(place.buffer for place in places), tuple(memory.statements)
+    kernel = ir.Kernel(memory.buffers, outputs, lanes.axes, statements, translator.in_place)
+    if strict:
+        verify(kernel)
+    return Translation(kernel, memory.operands)
+
+
+def translations(region: Region, body: Body, strict: bool) -> Iterator[Translation]:
+    """With the lanes apart, and as one lane unless that has nothing to gain."""
+    if (lanes := Lanes(body)).axes:
+        yield translate(region, body, lanes, strict)
+        computed = (node for node in every_node(body.nodes) if kind_of(node) is not Kind.VIEW)
+        arrays = (var for node in computed for var in node.outvars if isinstance(node, Eqn))
+        whole = math.prod(axis.extent for axis in lanes.axes)
+        if all(
+            size_of(var) in (1, whole) and math.prod(lanes.own_shape(var)) == 1 for var in arrays
+        ):
+            return
+    yield translate(region, body, Lanes(body, at_most_one=True), strict)
 
 
 class _Translator:
     def __init__(
-        self, memory: Memory, outputs: dict[Var, Place], reusable: Collection[Var]
+        self, memory: Memory, outputs: list[tuple[Place, Atom]], reusable: Collection[Var]
     ) -> None:
         self.in_place: dict[ir.Buffer, ir.Buffer] = {}
-        self._memory, self._outputs, self._reusable = memory, outputs, reusable
+        self.unwritten, self._memory, self._reusable = outputs, memory, reusable
+
+    def _outputs_for(self, var: Var) -> list[Place]:
+        return [place for place, atom in self.unwritten if atom is var]
 
     def run(self, body: Body) -> None:
         memory, stored = self._memory, stored_in(body, self._memory.lanes)
@@ -84,29 +109,37 @@ class _Translator:
 
     def _loop(self, loop: Loop, needed: Sequence[Atom]) -> None:
         memory, count, operands = self._memory, len(loop.carries), loop.invars
-        for var in variables(operands[count + len(loop.sequences) :]):
-            place = memory.place_of(var)  # LLVM cannot tell that an operand does not change
-            if place and place.buffer.lanes is None and memory.size(var) <= _MOST_IN_REGISTERS:
-                memory.save(var)
+        invariants = dict.fromkeys(variables(operands[count + len(loop.sequences) :]))
+        copies = [(memory.allocate(v), v) for v in invariants if self._is_worth_a_register(v)]
+        memory.write_all(copies)
+        for place, var in copies:
+            memory.bind(var, place)
+        scalars = {i: memory.allocate(x) for i, x in enumerate(loop.initial) if memory.size(x) == 1}
+        memory.write_all((place, loop.initial[i]) for i, place in scalars.items())
         places = [
-            self._carry_place(initial, final, [*needed, *operands[i + 1 :]])
+            scalars.get(i) or self._carry_place(initial, final, [*needed, *operands[i + 1 :]])
             for i, (initial, final) in enumerate(zip(loop.initial, loop.outvars, strict=False))
         ]
-        stacks = [self._outputs.get(var) or memory.allocate(var) for var in loop.outvars[count:]]
-        sequences = [memory.stored(sequence) for sequence in loop.sequences]
+        stacks = [self._outputs_for(var) or [memory.allocate(var)] for var in loop.outvars[count:]]
         counter = ir.Axis(loop.length)
         row = Affine.of(counter) * -1 + (loop.length - 1) if loop.reverse else Affine.of(counter)
-        inner = [*places, *(place.row(row) for place in sequences)]
-        for var, place in zip((*loop.carries, *loop.rows), inner, strict=True):
+        for var, place in zip(loop.carries, places, strict=True):
             memory.bind(var, place)
+        for var, sequence in zip(loop.rows, loop.sequences, strict=True):
+            is_lazy = identity_of(sequence) in memory.lanes.recomputed
+            if var in loop.ramps or (is_lazy and memory.place_of(sequence) is None):
+                memory.rows[var] = sequence, row
+            else:
+                memory.bind(var, memory.stored(sequence).row(row))
         memory.counters |= {var: row * step + first for var, (first, step) in loop.ramps.items()}
         if loop.test is None:
             memory.counters.update(list(counters.carried_counters(loop, counter, memory.counters)))
         with memory.inner_body(places) as step:
             memory.ranges.update(() if loop.test is None else counters.tested_ranges(loop))
             self.run(loop.body)
-            targets = [*places, *(place.row(row) for place in stacks)]
-            memory.write_all(zip(targets, loop.body.results, strict=True))
+            targets = [[p] for p in places] + [[p.row(row) for p in each] for each in stacks]
+            pairs = zip(targets, loop.body.results, strict=True)
+            memory.write_all((place, result) for each, result in pairs for place in each)
         if loop.test is None:
             memory.statements.append(ir.Loop(counter, (), tuple(step)))
         else:
@@ -114,16 +147,35 @@ class _Translator:
                 self.run(loop.test)
                 flag = self._any(loop.test.results[0])
             memory.statements.append(ir.While(tuple(test), flag, tuple(step)))
-        for var, place in zip(loop.outvars, (*places, *stacks), strict=True):
+        for var, place in zip(loop.outvars, (*places, *(each[0] for each in stacks)), strict=True):
             memory.bind(var, place)
+        self.unwritten = [pair for pair in self.unwritten if not any(pair[0] in s for s in stacks)]
+
+    def _is_worth_a_register(self, invariant: Var) -> bool:
+        """LLVM cannot tell that an operand does not change, and would load it at every step."""
+        memory, source = self._memory, cast(Atom, invariant)
+        while isinstance(source, Var) and not memory.place_of(source) and source in memory.lazy:
+            if memory.lazy[source].primitive.name not in VIEWS | {"dynamic_slice"}:
+                return False
+            source = memory.lazy[source].invars[0]
+        place, most = memory.place_of(source), _MOST_IN_REGISTERS if source is invariant else 1
+        is_operand = place is not None and place.buffer.lanes is None
+        return (
+            is_operand
+            and memory.size(invariant) <= most
+            and invariant not in memory.lanes.recomputed
+        )
 
     def _carry_place(self, initial: Atom, final: Var, needed: Sequence[Atom]) -> Place:
         """A large carry of the outermost loop lives in its result, if lanes do not share it."""
-        memory, output = self._memory, self._outputs.get(final)
+        memory, output = self._memory, next(iter(self._outputs_for(final)), None)
         is_private = set(memory.lanes.of(final)) >= set(memory.lanes.axes)
         if output is None or not is_private or memory.size(final) <= MOST_COPIED:
             return memory.claim(initial, needed)
-        if identity_of(initial) in self._reusable:
+        if (
+            identity_of(initial) in self._reusable
+            and output.strides == memory.stored(initial).strides
+        ):
             self.in_place[memory.stored(initial).buffer] = output.buffer
         else:
             memory.write(output, initial)

@@ -1,0 +1,97 @@
+"""Fit the CPU's rates to this machine: python -m benchmarks.fit
+
+It times every loop of the benchmark and the sweep, as XLA runs it and under each schedule, and
+prints the table for `perf/machine.py`.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import typer
+from scipy.optimize import least_squares
+
+from benchmarks import estimates
+from benchmarks.bodies import CASES, Case
+from benchmarks.estimates import Timing
+from benchmarks.programs import PROGRAMS
+from benchmarks.programs.rolling import draw
+from cliffless.api.measure import warm_up
+from cliffless.perf.machine import Machine, machine_for
+
+_PULL = 0.15  # towards today's rates, which holds those that few loops use
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": lambda x: x,
+    **{name: getattr(jnp, name) for name in ("tanh", "exp", "sin", "cosh", "arctan", "tan")},
+    "polynomial": lambda x: ((x + 1) * x - 2) * x - (x * x - 3) * 0.1 * x,
+    "pow": lambda x: abs(x) ** 0.3,
+    "rem": lambda x: x % 0.7,
+}
+
+
+def recurrence(function: Callable[..., Any], lanes: int, dtype: type) -> Case:
+    def step(h: jax.Array, x: jax.Array) -> Any:
+        return (function(x - 0.1 * h),) * 2
+
+    rows = draw(min(20_000, 2**22 // lanes), lanes).astype(dtype) / 9
+    return lambda xs: jax.lax.scan(step, xs[0], xs), (rows,)
+
+
+def cases() -> Iterator[tuple[str, Case]]:
+    """Each is yielded with 64-bit types on if it needs them."""
+    for name, program in PROGRAMS.items():
+        if program.with_stock and "kernel" in program.passes:
+            with jax.enable_x64(program.needs_x64):
+                yield name, (program.fn, program.make_args())
+    yield from ((name, make()) for name, make in CASES.items())
+    for name, function in _FUNCTIONS.items():
+        for lanes, dtype in (
+            (1, np.float32),
+            (9, np.float32),
+            (1, np.float64),
+            (64, np.float32),
+            (2**17, np.float32),
+        ):
+            with jax.enable_x64(dtype is np.float64):
+                yield f"{name}[{lanes},{dtype.__name__}]", recurrence(function, lanes, dtype)
+
+
+def fitted(loops: Sequence[Sequence[Timing]], machine: Machine) -> Machine:
+    """The rates that best give each time, and each kernel's ratio to XLA."""
+    names, start = list(machine.rates), np.log(list(machine.rates.values()))
+    amounts = [np.array([[t.usage[name] for name in names] for t in loop]) for loop in loops]
+    measured = [np.log([timing.seconds for timing in loop]) for loop in loops]
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        each = [np.log(a @ np.exp(logs)) - m for a, m in zip(amounts, measured, strict=True)]
+        ratios = [(error[1:] - error[0]) / math.sqrt(len(error) - 1) for error in each]
+        times = [e / 2 for e, loop in zip(each, loops, strict=True) if loop[0].has_known_trips]
+        return np.concatenate([*times, *ratios, _PULL * (logs - start)])
+
+    rates = np.exp(least_squares(errors, start, loss="soft_l1", f_scale=0.7).x)
+    return replace(machine, rates=dict(zip(names, rates, strict=True)))
+
+
+def main(
+    seconds: Annotated[float, typer.Option(min=0, help="Time spent on each loop.")] = 0.5,
+) -> None:
+    warm_up()
+    machine, loops = machine_for("cpu"), []
+    for name, (fn, args) in cases():
+        for timings in estimates.timed(fn, args, seconds):
+            loops.append(timings)
+            print(f"{name:30}{estimates.describe(*estimates.speed_ups(timings, machine))}")
+    better = fitted(loops, machine)
+    for whose, each in (("today's", machine), ("these", better)):
+        close = sum(estimates.is_close(*estimates.speed_ups(loop, each)) for loop in loops)
+        print(f"With {whose} rates, {close} of {len(loops)} estimates are within 2×.")
+    print(*(f'    "{name}": {rate:.2g},' for name, rate in better.rates.items()), sep="\n")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,166 @@
+"""A scheduled kernel as the function that a thread runs on its part of the lanes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from llvmlite import ir as llvm
+
+from cliffless.codegen import ir
+from cliffless.codegen.cpu.handler import Routine, pointer_at
+from cliffless.codegen.cpu.schedule import Schedule
+from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, Access
+from cliffless.codegen.llvm.emitter import GroupEmitter
+from cliffless.codegen.llvm.vectors import (
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Code,
+    Vector,
+    power_of_two,
+    unravel,
+)
+
+_CACHE_LINE_BYTES, _PREFETCH_DISTANCE_BYTES, _SMALLEST_PREFETCHED_BYTES = 64, 512, 4 * 2**20
+
+
+def routine_of(plan: Schedule) -> Routine:
+    """Its results are the kernel's, and then the workspace if there is one."""
+    kernel = plan.kernel
+    sizes = [b.bytes * (b.parts == 1) for b in kernel.outputs for _ in range(b.parts)]
+    units = plan.shares, 1, 1
+    if plan.strip is not None:
+        units = plan.groups, plan.groups // plan.shares, plan.groups_per_strip
+    operands, results = sum(b.parts for b in kernel.inputs), sizes + [0] * bool(plan.workspace[1])
+    return Routine(operands, results, lambda module: _Thread(module, plan).emit(), *units)
+
+
+class _Group(GroupEmitter):
+    """One group of lanes, with scratch buffers of its own on the stack."""
+
+    def __init__(
+        self, thread: "_Thread", number: Vector, starts: dict[ir.Axis, Vector], lanes: int
+    ) -> None:
+        code, plan = thread.code, thread.plan
+        group, pointers = replace(plan.group, width=lanes), dict(thread.pointers)
+        for buffer in filter(plan.local.__contains__, plan.lifetimes):
+            scale = group.scale(buffer)
+            pointers[buffer] = code.local(buffer.dtype, power_of_two(buffer.size) * scale)
+            if scale == 1 and buffer.size > MOST_IN_A_REGISTER:
+                code.keep_in_memory(pointers[buffer])
+        super().__init__(code, group, pointers, plan.local, starts)
+        self.number, self._thread, self.prefetches = number, thread, False
+
+    def start_of(self, buffer: ir.Buffer, part: Callable[[], Vector]) -> llvm.Value:
+        if buffer.parts == 1:
+            return self.pointers[buffer]
+        return pointer_at(self.code, self.code.args[0], part() + self._thread.firsts[buffer])
+
+    def approach(self, statement: ir.Load | ir.Store, access: Access) -> None:
+        """Fetches for the next groups: the hardware is slow to pick up a strip's short runs."""
+        buffer, lane = statement.buffer, self.group.lane
+        is_large = buffer.bytes * buffer.parts >= _SMALLEST_PREFETCHED_BYTES
+        if self.prefetches and is_large and lane and statement.address.factor(lane) == 1:
+            first = int(access.offsets[0]) * buffer.dtype.itemsize + _PREFETCH_DISTANCE_BYTES
+            hints = I32(isinstance(statement, ir.Store) * 1), I32(3), I32(1)  # all levels, as data
+            for line in range(0, self.group.width * buffer.dtype.itemsize, _CACHE_LINE_BYTES):
+                ahead = self.code.offset(access.pointer, first + line)
+                self.code.call("llvm.prefetch.p0", VOID, ahead, *hints)
+
+
+class _Thread:
+    """Writes run(table, first, end), which takes shares, or with strips takes groups."""
+
+    def __init__(self, module: llvm.Module, plan: Schedule) -> None:
+        code = self.code = Code.internal(module, "run", POINTER, I64, I64)
+        self.plan, self._first, self._end = plan, *map(code.index, code.args[1:])
+        self.firsts = ir.first_parts((*plan.kernel.inputs, *plan.kernel.outputs))
+        # Loaded up front: LLVM cannot tell that the kernel's stores leave the table alone.
+        self.pointers = {b: pointer_at(code, code.args[0], at) for b, at in self.firsts.items()}
+
+    def emit(self) -> llvm.Function:
+        if self.plan.strip is not None:
+            self._run_strips(self.plan.strip)
+        elif self.plan.shares == 1:
+            self._run_share(self.code.constant(0))
+        else:
+            self.code.loop(self._first, self._end, self._run_share)
+        self.code.builder.ret_void()
+        return self.code.function
+
+    def _run_share(self, share: Vector) -> None:
+        code, plan, (offsets, size) = self.code, self.plan, self.plan.workspace
+        if size:
+            memory = pointer_at(code, code.args[0], sum(buffer.parts for buffer in self.firsts))
+            self.pointers |= {
+                b: code.offset(memory, share * size + at) for b, at in offsets.items()
+            }
+        run = partial(self._visit, lambda group: group.run(plan.kernel.body))
+        if plan.groups == 1:
+            run(code.constant(0))
+        else:
+            first, end = ((share + i) * plan.groups // plan.shares for i in (0, 1))
+            code.loop(first, end, run)
+
+    def _visit(self, run: Callable[[_Group], None], number: Vector) -> None:
+        """The last group along the lane axis may be narrower, and then has code of its own."""
+        axes, lane, width = self.plan.axes, self.plan.group.lane, self.plan.group.width
+        starts = unravel(number, axes)
+        if lane is not None:
+            starts[lane] = starts[axes[-1]] * width
+        if lane is None or not lane.extent % width:
+            run(_Group(self, number, starts, width))
+            return
+        with self.code.builder.if_else((starts[lane] + width <= lane.extent).value) as branches:
+            for branch, lanes in zip(branches, (width, lane.extent % width), strict=True):
+                with branch:
+                    run(_Group(self, number, starts, lanes))
+
+    def _run_strips(self, steps: int) -> None:
+        code, (offsets, size) = self.code, self.plan.state
+        before, loop, after = self.plan.kernel.around_loop()
+        waiting = code.stack(self.plan.groups_per_strip * size)
+
+        def move(group: _Group, statements: Iterable[ir.Statement], kind: type) -> None:
+            """Restores the state that the statements load, or saves what they store."""
+            accesses = (s for s in ir.walk(statements) if isinstance(s, ir.Load | ir.Store))
+            for buffer in dict.fromkeys(s.buffer for s in accesses if type(s) is kind):
+                if buffer in offsets:
+                    slot = code.offset(
+                        waiting, (group.number - self._first) * size + offsets[buffer]
+                    )
+                    source, target = (slot, group.pointers[buffer])[:: 1 if kind is ir.Load else -1]
+                    scale = group.group.scale(buffer)
+                    for at in range(0, buffer.size * scale, scale):
+                        there, here = (
+                            code.offset(p, at, buffer.dtype.itemsize) for p in (source, target)
+                        )
+                        code.store(code.load(there, buffer.dtype, scale), here)
+
+        def for_each_group(
+            statements: tuple[ir.Statement, ...], run: Callable[[_Group], None]
+        ) -> None:
+            def resume(group: _Group) -> None:
+                if statements is not before:
+                    move(group, statements, ir.Load)
+                run(group)
+                if statements is not after:
+                    move(group, statements, ir.Store)
+
+            if statements:
+                code.loop(self._first, self._end, partial(self._visit, resume))
+
+        def run_strip(start: Vector) -> None:
+            def advance(group: _Group) -> None:
+                def step(counter: Vector) -> None:
+                    group.starts[loop.counter], group.prefetches = counter, True
+                    group.run(loop.body)
+
+                code.loop(start, (start + steps).at_most(loop.counter.extent), step)
+
+            for_each_group(loop.body, advance)
+
+        for_each_group(before, lambda group: group.run(before))
+        code.loop(0, loop.counter.extent, run_strip, step=steps)
+        for_each_group(after, lambda group: group.run(after))

@@ -1,0 +1,196 @@
+"""Whether a loop becomes a CPU kernel, and which.
+
+Preconditions, beyond those of `availability`:
+1. Each primitive and type in the body has a rule, or an expansion into those that do (`opening`).
+2. No matrix product is so large that only XLA's library does it well.
+3. Some schedule is expected to be no worse than XLA's loop (`choose`).
+"""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from cliffless.codegen.call import Plan, Replacement, cpu_launch, describe
+from cliffless.codegen.cpu.emitter import routine_of
+from cliffless.codegen.cpu.host import host
+from cliffless.codegen.cpu.schedule import Schedule, schedules
+from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
+from cliffless.codegen.lower.opening import opened, screen
+from cliffless.codegen.lower.overwriting import overwriting
+from cliffless.codegen.lower.places import scalars_in
+from cliffless.codegen.lower.program import Body, every_node, name_of
+from cliffless.codegen.lower.reductions import LONG_SUM, LONGEST_CHAIN
+from cliffless.codegen.lower.tidying import tidied
+from cliffless.codegen.lower.translator import translations
+from cliffless.codegen.region import Neighbourhood, Region
+from cliffless.codegen.verify import verify
+from cliffless.compat import jaxprs
+from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
+from cliffless.counting.model.trips import most_trips
+from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import variables
+from cliffless.jaxpr.findings import Declined
+from cliffless.jaxpr.ops import MATHS
+from cliffless.jaxpr.primitives import sides_of
+from cliffless.jaxpr.scans import Scan
+from cliffless.passes.kernel import plan
+from cliffless.passes.kernel.availability import check_may_be_a_kernel
+from cliffless.perf import xla
+from cliffless.perf.choice import Candidate, Estimate
+from cliffless.perf.effort import is_elementwise
+from cliffless.perf.machine import ASSUMED_TRIPS, Machine, Usage, machine_for
+
+_TOO_SHORT = "the loop is short, and a call would slow the loop around it"
+_STEPS_OF_AN_INNER_WHILE = 4  # it is often over at once, as those of NUTS's tree building are
+_LARGE_MATRIX_BYTES, _LARGE_SIDE, _LARGE_MULTIPLIES = 2**19, 64, 2**20
+_MOST_SHAPES = 16
+_SECONDS_IN_A_LOOP = 5e-6  # a call keeps XLA from compiling the loop around it as one function
+
+
+class Options(NamedTuple):
+    """The ways to run one loop as a kernel, each with its operands."""
+
+    loop: Eqn
+    region: Region
+    body: Body
+    expanded: Sequence[Eqn]
+    schedules: dict[Schedule, list[Atom]]
+
+
+def plan_cpu_kernels(loop: Eqn, around: Neighbourhood, context: Context) -> Replacement:
+    """Raises `Declined` with the precondition that does not hold. Compiles nothing."""
+    check_may_be_a_kernel(loop, context)
+    is_inner_while = context.in_loop and loop.primitive.name == "while"
+    if is_inner_while and most_trips(loop) in (0, 1):
+        raise Declined("too_small", _TOO_SHORT)
+    machine = machine_for("cpu")
+    whole, step = options_for(loop, around, context, machine), xla.step_of(loop, machine)
+    share = _STEPS_OF_AN_INNER_WHILE / ASSUMED_TRIPS if is_inner_while else 1
+    toll = _SECONDS_IN_A_LOOP * (context.in_loop and not step.calls_a_library)
+
+    def offered(options: Options) -> Iterator[Candidate[Plan]]:
+        kept = sum(map(bytes_of, (*loop.invars, *options.region.outputs)))
+        for each in options.schedules:
+            seconds = share * machine.seconds(usage_of(options, each))
+            estimate = Estimate(seconds + toll, each.compile_seconds, kept + each.workspace_bytes)
+            reason = (
+                Declined("too_small", _TOO_SHORT)
+                if toll > seconds
+                else _why_slower(options, each, step)
+            )
+            yield Candidate("kernel", estimate, partial(plan_of, options, each, context), reason)
+
+    offers = {loop: list(offered(whole))}
+    if parts := _by_shape(loop, whole.region):
+        apart = around.replacing(loop, parts)
+        split = {part: list(offered(options_for(part, apart, context, machine))) for part in parts}
+        offers = min(offers, split, key=plan.seconds_of)
+    seconds = share * machine.seconds(xla.usage_as_written(loop, step, machine))
+    written = Estimate(seconds, peak_bytes=plan.bytes_as_written(loop, whole.body))
+    return Replacement(list(offers), plan.chosen(written, offers, machine, context.in_loop))
+
+
+def supports(loop: Eqn, context: Context) -> bool:
+    """Whether CPU kernels have its primitives and types, which is quick to find out."""
+    try:
+        check_may_be_a_kernel(loop, context)
+        screen(loop, _check_product, set())
+        list(map(scalars_in, loop.outvars))
+    except Declined:
+        return False
+    return context.platform == "cpu"
+
+
+def kernel_for(scan: Scan, context: Context) -> float | None:
+    """The run time of the kernel that the scan would get by itself, if it would get one."""
+    alone = jaxprs.new_jaxpr(
+        list(dict.fromkeys(variables(scan.eqn.invars))), scan.eqn.outvars, [scan.eqn]
+    )
+    with contextlib.suppress(Declined):
+        if context.platform == "cpu":
+            context = replace(context, donated=frozenset())
+            plans = plan_cpu_kernels(scan.eqn, Neighbourhood(alone, context), context).plans
+            return sum(each.seconds for each in plans.values())
+    return None
+
+
+def options_for(loop: Eqn, around: Neighbourhood, context: Context, machine: Machine) -> Options:
+    region = around.with_neighbours(loop)
+    body, expanded = opened(region, context, _check_product)
+    found = {
+        schedule: translation.operands
+        for translation in translations(region, tidied(body, "cpu"), context.strict)
+        for schedule in schedules(overwriting(translation, region), machine, host().vector_bytes)
+    }
+    return Options(loop, region, body, expanded, found)
+
+
+def usage_of(options: Options, schedule: Schedule) -> Usage:
+    return schedule.usage + xla.streaming(options.loop) * (1 / schedule.speed_up)
+
+
+def plan_of(options: Options, schedule: Schedule, context: Context) -> Plan:
+    if context.strict:
+        verify(schedule.kernel)
+    lanes = math.prod(axis.extent for axis in schedule.kernel.lanes)
+    threads = ", on XLA's thread pool" * (schedule.shares > 1)
+    return Plan(
+        options.schedules[schedule],
+        options.region.outputs,
+        schedule.kernel.aliases,
+        lambda: cpu_launch(routine_of(schedule)),
+        f"{describe(options.loop, lanes)} CPU kernel{threads}",
+        schedule.workspace_bytes,
+        options.expanded,
+        seconds=schedule.machine.seconds(usage_of(options, schedule)),
+    )
+
+
+def _by_shape(loop: Eqn, region: Region) -> list[Eqn]:
+    """An elementwise scan whose results differ in shape, as one scan for each shape."""
+    if loop.primitive.name != "scan" or not is_elementwise(Scan(loop).body):
+        return []
+    groups: defaultdict[tuple[int, ...], list[Var]] = defaultdict(list)
+    for var in dict.fromkeys(result.value for result in region.results):
+        shape = shape_of(var)[var in Scan(loop).stacked :]
+        groups[tuple(size for size in shape if size > 1)].append(var)
+    scalars = groups.pop((), [])
+    if not 1 < len(groups) <= _MOST_SHAPES:
+        return []
+    first, *others = groups.values()
+    return [jaxprs.with_results(loop, wanted) for wanted in ([*first, *scalars], *others)]
+
+
+def _why_slower(options: Options, schedule: Schedule, step: xla.Step) -> Declined:
+    usage, seconds = schedule.usage, schedule.machine.seconds
+    in_functions = Usage({name: usage[name] for name in ("kernel maths call", "lone function")})
+    calls = [node for node in every_node(options.body.nodes) if name_of(node) in MATHS]
+    if calls and 2 * seconds(in_functions) > seconds(usage):
+        worst = max(calls, key=lambda n: (name_of(n) in LIBRARY_FUNCTIONS, size_of(n.outvars[0])))
+        return Declined("slow_function", f"XLA computes `{name_of(worst)}` faster here")
+    if step.is_threaded and not step.is_one_function:
+        return Declined(
+            "large_step", "the steps are large, and XLA can spread each over its threads"
+        )
+    return Declined("slower", "XLA's own loop is expected to be faster")
+
+
+def _check_product(product: Eqn) -> None:
+    """A batch of small products is not a large one, nor is a small matrix applied to many rows."""
+    terms, short, long, matrix_bytes = sides_of(product)
+    exceeds_cache = min(terms, long) >= _LARGE_SIDE and matrix_bytes >= _LARGE_MATRIX_BYTES
+    is_busy = terms * short * long >= _LARGE_MULTIPLIES
+    if exceeds_cache or (is_busy and sorted((terms, short, long))[1] > _LARGE_SIDE):
+        raise Declined("large_product", plan.LARGE_PRODUCT)
+    # The generator would find this too, but only after it had translated most of a large body.
+    factors = zip(product.invars, product.params["dimension_numbers"][0], strict=True)
+    matrix, summed = max(factors, key=lambda pair: size_of(pair[0]))
+    is_down_columns = long > 1 and math.prod(shape_of(matrix)[max(summed, default=0) + 1 :]) > 1
+    is_rounded = aval_of(matrix).dtype.kind in "fc"
+    if is_down_columns and is_rounded and any(shape_of(matrix)[a] > LONGEST_CHAIN for a in summed):
+        raise Declined("accuracy", LONG_SUM)
