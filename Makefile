@@ -11,6 +11,9 @@ CASES ?= 1
 STAGES ?= smoke speed sweep tests
 RESULTS ?= gpu-results
 
+# Many tests start an interpreter, and each would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 COMMA := ,
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-jax$(JAX)
@@ -21,6 +24,8 @@ demo: $(INSTALLED)-base
 	$(BIN)/cliffless demo $(ARGS)
 
 # Every test, with a sample of its cases.
+# LLVM's optimisation of stock's code is a quarter of the time. `test-all` keeps it.
+test: export XLA_FLAGS ?= --xla_backend_optimization_level=0
 test: export HYPOTHESIS_PROFILE ?= sample
 test: $(INSTALLED)-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --cases $(CASES) $(ARGS)

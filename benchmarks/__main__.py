@@ -17,6 +17,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks import estimates
 from benchmarks.compare import Comparison, Figures, compare
 from benchmarks.program import Program
 from benchmarks.programs import PROGRAMS
@@ -108,6 +109,8 @@ def main(
         console.print(
             f"passes: {', '.join(result.fired) or 'none'}; difference: {result.difference:.2g}"
         )
+        for each in result.speed_ups:
+            console.print(estimates.describe(*each))
         for text, is_met in targets(program, results):
             console.print(
                 f"{'met' if is_met else 'MISSED'}: {text}", style=None if is_met else "yellow"
@@ -115,6 +118,7 @@ def main(
         for fault in faults(program, result):
             console.print(f"FAILED: {fault}", style="red")
             failed = True
+    console.print(estimates.tally([each for r in results.values() for each in r.speed_ups]))
     if json_file is not None:
         json_file.write_text(json.dumps({name: asdict(r) for name, r in results.items()}, indent=2))
     raise typer.Exit(int(failed))

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 import cliffless
+from benchmarks import estimates
 from benchmarks.program import Program
 from benchmarks.programs import PROGRAMS
 from cliffless.api import measure
@@ -39,6 +40,7 @@ class Comparison:
     """`fired` lists the passes applied. `difference` is the largest among all three results.
 
     `slowdowns` are our times on the program's other data, over that on the usual data.
+    `speed_ups` has the estimated and the measured gain of each loop's kernel over XLA's loop.
     """
 
     ours: Figures
@@ -48,6 +50,7 @@ class Comparison:
     difference: float
     floor_run: float | None
     slowdowns: dict[str, float]
+    speed_ups: list[tuple[float, float]]
 
 
 def compare(program: Program, seconds: float, processes: int = 0) -> Comparison:
@@ -92,7 +95,9 @@ def _compare(program: Program, seconds: float, processes: int) -> Comparison:
             [partial(calls[0].compiled, *x) for x in both], seconds / 8
         )
         slowdowns[name] = other / usual
-    return Comparison(ours, stock, peer_run, fired, difference, floor_run, slowdowns)
+    has_loops = seconds and "kernel" in program.passes
+    speed_ups = estimates.of_chosen_kernels(program.fn, args, seconds / 4) if has_loops else []
+    return Comparison(ours, stock, peer_run, fired, difference, floor_run, slowdowns, speed_ups)
 
 
 def _strict(program: Program) -> tuple[Any, list[cliffless.Report]]:

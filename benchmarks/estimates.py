@@ -11,6 +11,7 @@ import jax
 
 import cliffless
 from cliffless.api.measure import run_times
+from cliffless.codegen.cpu.host import host
 from cliffless.codegen.cpu.schedule import Schedule
 from cliffless.codegen.region import Neighbourhood
 from cliffless.compat import jaxprs
@@ -45,6 +46,10 @@ class Timing(NamedTuple):
         return Estimate(machine.seconds(self.usage), self.compile_seconds)
 
 
+def this_machine() -> Machine:
+    return machine_for("cpu", host().vector_bytes)
+
+
 def speed_ups(timings: Sequence[Timing], machine: Machine) -> tuple[float, float]:
     """The estimated and the measured one, of the kernel that would be chosen."""
     stock, *kernels = timings
@@ -62,20 +67,25 @@ def describe(estimated: float, measured: float) -> str:
     return f"kernel against XLA's loop: {both}{verdict}"
 
 
+def tally(speed_ups: Sequence[tuple[float, float]]) -> str:
+    close = sum(is_close(*each) for each in speed_ups)
+    return f"{close} of {len(speed_ups)} estimates of a kernel against XLA's loop are within 2×"
+
+
 def of_chosen_kernels(
     fn: Callable[..., Any], args: Any, seconds: float
 ) -> list[tuple[float, float]]:
     """`speed_ups` for each outermost loop that could be a kernel."""
     if jax.default_backend() != "cpu":
         return []
-    return [speed_ups(each, machine_for("cpu")) for each in timed(fn, args, seconds, slack=1)]
+    return [speed_ups(each, this_machine()) for each in timed(fn, args, seconds, slack=1)]
 
 
 def timed(
     fn: Callable[..., Any], args: Any, seconds: float, slack: float = _HOPELESS
 ) -> Iterator[list[Timing]]:
     """For each such loop, XLA and the kernels that are estimated within `slack` times the best."""
-    machine, context = machine_for("cpu"), Context()
+    machine, context = this_machine(), Context()
     for alone, values in _loops(fn, args):
         (loop,) = alone.eqns
         with contextlib.suppress(Declined):

@@ -1,7 +1,7 @@
 """Fit the CPU's rates to this machine: python -m benchmarks.fit
 
 It times every loop of the benchmark and the sweep, as XLA runs it and under each schedule, and
-prints the table for `perf/machine.py`.
+with --write replaces `perf/rates/cpu.toml`.
 """
 
 import math
@@ -21,8 +21,9 @@ from benchmarks.estimates import Timing
 from benchmarks.programs import PROGRAMS
 from benchmarks.programs.rolling import draw
 from cliffless.api.measure import warm_up
-from cliffless.perf.machine import Machine, machine_for
+from cliffless.perf.machine import RATES, Machine
 
+_HEADING = "# Seconds for each unit, from `python -m benchmarks.fit`.\n"
 _PULL = 0.15  # towards today's rates, which holds those that few loops use
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -42,6 +43,10 @@ def recurrence(function: Callable[..., Any], lanes: int, dtype: type) -> Case:
     return lambda xs: jax.lax.scan(step, xs[0], xs), (rows,)
 
 
+def turning(square: jax.Array, xs: jax.Array) -> jax.Array:
+    return jax.lax.scan(lambda h, x: (h.T * 0.5 + x, None), square, xs)[0]
+
+
 def cases() -> Iterator[tuple[str, Case]]:
     """Each is yielded with 64-bit types on if it needs them."""
     for name, program in PROGRAMS.items():
@@ -49,6 +54,8 @@ def cases() -> Iterator[tuple[str, Case]]:
             with jax.enable_x64(program.needs_x64):
                 yield name, (program.fn, program.make_args())
     yield from ((name, make()) for name, make in CASES.items())
+    for side in (40, 300, 1000):
+        yield f"turning[{side}]", (turning, (draw(side, side), draw(20)))
     for name, function in _FUNCTIONS.items():
         for lanes, dtype in (
             (1, np.float32),
@@ -79,18 +86,23 @@ def fitted(loops: Sequence[Sequence[Timing]], machine: Machine) -> Machine:
 
 def main(
     seconds: Annotated[float, typer.Option(min=0, help="Time spent on each loop.")] = 0.5,
+    write: Annotated[bool, typer.Option(help="Save the rates in the package.")] = False,
 ) -> None:
     warm_up()
-    machine, loops = machine_for("cpu"), []
+    machine, loops = estimates.this_machine(), []
     for name, (fn, args) in cases():
         for timings in estimates.timed(fn, args, seconds):
             loops.append(timings)
             print(f"{name:30}{estimates.describe(*estimates.speed_ups(timings, machine))}")
     better = fitted(loops, machine)
     for whose, each in (("today's", machine), ("these", better)):
-        close = sum(estimates.is_close(*estimates.speed_ups(loop, each)) for loop in loops)
-        print(f"With {whose} rates, {close} of {len(loops)} estimates are within 2×.")
-    print(*(f'    "{name}": {rate:.2g},' for name, rate in better.rates.items()), sep="\n")
+        print(
+            f"With {whose} rates, {estimates.tally([estimates.speed_ups(x, each) for x in loops])}"
+        )
+    table = "".join(f'"{name}" = {rate:.2g}\n' for name, rate in better.rates.items())
+    print(table)
+    if write:
+        (RATES / "cpu.toml").write_text(_HEADING + table, "utf-8")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import numpy as np
 import typer
 
 import cliffless
+from benchmarks import estimates
 from benchmarks.bodies import CASES
 from cliffless.api.differences import largest_difference
 from cliffless.api.explain import observed
@@ -26,6 +27,7 @@ TOLERANCE = 5e-3  # of the largest result; on a GPU, stock multiplies matrices w
 class Outcome(NamedTuple):
     speedup: float
     differs: bool
+    speed_ups: list[tuple[float, float]]
 
 
 def side_by_side(name: str, fn: Callable[..., Any], args: Any, seconds: float) -> Outcome:
@@ -46,7 +48,10 @@ def side_by_side(name: str, fn: Callable[..., Any], args: Any, seconds: float) -
     )
     for finding in reports[0].findings:
         print(f"    {finding.kind}: {finding.detail}", flush=True)
-    return Outcome(before / after, differs)
+    speed_ups = estimates.of_chosen_kernels(fn, args, seconds)
+    for each in speed_ups:
+        print(f"    {estimates.describe(*each)}")
+    return Outcome(before / after, differs, speed_ups)
 
 
 def main(
@@ -58,10 +63,11 @@ def main(
         raise typer.BadParameter(f"no loop has such a name. They are: {', '.join(CASES)}.")
     warm_up()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; cliffless / stock")
-    speedups, differences = zip(
+    speedups, differences, loops = zip(
         *(side_by_side(n, *CASES[n](), seconds) for n in names), strict=True
     )
     print(f"geometric mean {statistics.geometric_mean(speedups):.2f}×, least {min(speedups):.2f}×")
+    print(estimates.tally([each for program in loops for each in program]))
     raise typer.Exit(int(any(differences)))
 
 

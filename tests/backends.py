@@ -23,6 +23,7 @@ from cliffless.api.explain import observed
 from cliffless.codegen.gpu import launching
 from cliffless.compat.gpus import Gpu
 from cliffless.passes.kernel import cpu, gpu
+from cliffless.perf import xla
 from cliffless.perf.machine import Usage
 
 TESTS_ON = os.environ.get("GPU_TESTS_ON", "emulator")
@@ -36,6 +37,11 @@ GPU = ["gpu, threads", "gpu, blocks"] * (sys.platform == "linux" or not IS_EMULA
 on_each_backend = pytest.mark.parametrize("backend", CPU + GPU)
 needs_gpu_backend = pytest.mark.skipif(not GPU, reason="the emulator needs POSIX barriers")
 on_the_host = pytest.mark.skipif(not CPU, reason="this is about the CPU or the emulator")
+
+
+def whatever_xla_takes():
+    """Inside it, no loop is left to XLA for its speed."""
+    return mock.patch.object(xla, "usage_as_written", return_value=Usage({"xla launch": 1e12}))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import zlib
 from collections import Counter
@@ -21,7 +22,8 @@ else:
     os.environ.update(OFFLINE_ENVIRONMENT)
     jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
-machine.cores = lambda: 2  # so that the same forms are chosen everywhere
+gc.set_threshold(200_000)  # each full collection walks all that JAX has cached
+_REAL_CORES, machine.cores = machine.cores, lambda: 2  # so that every machine chooses alike
 loader.MOST_KERNELS = 25_000  # a campaign must not run out, and go on testing nothing
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -62,6 +64,11 @@ def gpu_device():
     with emulator.as_device() if target == "rehearsal" else contextlib.nullcontext():
         check_device(device.current(rehearse=target == "rehearsal"))
         yield
+
+
+@pytest.fixture
+def real_cores():
+    return _REAL_CORES
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -99,20 +100,43 @@ class Outcome(Found):
         return self.compiled.memory_analysis().temp_size_in_bytes
 
 
+_stock_results = {}
+
+
+def _stock(fn, args):
+    """A test's cases for several targets share one compilation."""
+    lowered = jax.jit(fn).lower(*args)
+    leaves = jax.tree.leaves(args)
+    if not all(isinstance(leaf, np.ndarray | np.generic | int | float) for leaf in leaves):
+        return lowered.compile()(*args)
+    text = lowered.as_text()
+    if "callback" in text or sum(np.size(leaf) for leaf in leaves) > 2**16:
+        return lowered.compile()(*args)
+    key = text, lowered.out_tree, *(np.asarray(leaf).tobytes() for leaf in leaves)
+    if key not in _stock_results:
+        _stock_results[key] = lowered.compile()(*args)
+    return _stock_results[key]
+
+
+def _rewrite_and_check(pipeline, jaxpr, lowering, rewrite=Pipeline.rewrite):
+    rewritten = rewrite(pipeline, jaxpr, lowering)
+    if rewritten is not jaxpr and not lowering.partitioned:
+        check_jaxpr(rewritten.jaxpr)
+    return rewritten
+
+
 def check(fn, *args, exact=False, eager=False, **options):
     """Assert that `fn` gives stock's results in strict mode, and return what was done to it.
 
     With `eager`, stock runs one operation at a time, which spares it the compile cliff.
     """
     with jax.disable_jit(eager):
-        expected = fn(*jax.tree.map(jnp.asarray, args)) if eager else jax.jit(fn)(*args)
+        expected = fn(*jax.tree.map(jnp.asarray, args)) if eager else _stock(fn, args)
     jitted, reports = observed(cliffless.jit(fn, strict=True, **options))
-    traced = jitted.trace(*args)
-    lowered = traced.lower()
+    with mock.patch.object(Pipeline, "rewrite", _rewrite_and_check):
+        lowered = jitted.lower(*args)
     compiled = lowered.compile()
     assert_same(compiled(*args), expected, exact)
-    if all(len(getattr(leaf, "addressable_shards", ())) < 2 for leaf in jax.tree.leaves(args)):
-        check_jaxpr(rewrite(traced.jaxpr, disable=options.get("disable", ())).jaxpr)
     return Outcome(reports[-1].findings, lowered, compiled)
 
 

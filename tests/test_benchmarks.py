@@ -11,9 +11,12 @@ from helpers import indrnn_args, normal, run_python
 from benchmarks import value_ranges
 from benchmarks.__main__ import faults, targets
 from benchmarks.compare import compare
+from benchmarks.estimates import Timing
+from benchmarks.fit import fitted
 from benchmarks.programs import PROGRAMS
 from cliffless.api.differences import largest_difference
 from cliffless.api.explain import observed
+from cliffless.perf.machine import Machine, Usage
 
 
 @pytest.mark.parametrize(
@@ -47,11 +50,13 @@ def test_other_data_and_a_floor_are_timed():
     assert any("all equal" in text for text in texts)
 
 
+@pytest.mark.any_jax
 def test_the_accelerator_benchmark_runs_on_any_device():
     done = run_python("-m", "benchmarks.accelerator", "--length", "100000", "--seconds", "0")
     assert done.stdout.count("same as stock") == 4
 
 
+@pytest.mark.any_jax
 def test_the_command_writes_every_figure(tmp_path):
     file = tmp_path / "figures.json"
     done = run_python(
@@ -69,9 +74,21 @@ def test_largest_difference_does_not_hide_nan():
     assert largest_difference(values, np.array([0, np.inf, 1])) == np.inf
 
 
+@pytest.mark.any_jax
 def test_the_sweep_runs_on_any_device():
     done = run_python("-m", "benchmarks.sweep", "lorenz[5]", "--seconds", "0")
     assert "geometric mean" in done.stdout
+    assert "kernel against XLA's loop: estimated" in done.stdout
+
+
+def test_fitting_finds_the_rates_that_made_the_timings():
+    def timing(amounts):
+        return Timing(Usage(amounts), 0, truth.seconds(Usage(amounts)), has_known_trips=True)
+
+    truth = Machine("cpu", {"launch": 3e-8, "cycle": 5e-10})
+    loops = [[timing({"launch": n, "cycle": 99}), timing({"cycle": n})] for n in range(1, 999, 9)]
+    rates = fitted(loops, Machine("cpu", {"launch": 1e-8, "cycle": 1e-9})).rates
+    assert rates == pytest.approx(truth.rates, rel=0.02)
 
 
 def test_the_value_ranges_are_each_timed():

@@ -4,10 +4,11 @@ import json
 import sys
 import time
 
+import jax
 import jax.numpy as jnp
 import pytest
 from backends import needs_gpu_backend
-from helpers import ROOT, indrnn_args, indrnn_scan, run_python
+from helpers import ROOT, indrnn_args, run_python
 
 from benchmarks.gpu_check import cases, emulator, supervisor
 from benchmarks.gpu_check.measuring import Measurement
@@ -17,6 +18,7 @@ from benchmarks.gpu_check.summary import summary
 from cliffless.codegen.gpu import launching
 from cliffless.compat.gpus import Gpu
 
+pytestmark = pytest.mark.any_jax
 SHARED = {"stage": "speed", "device": "H100", "jax": "0", "rehearsal": False, "has_toolkit": True}
 
 
@@ -113,10 +115,13 @@ def statuses_of_tests(folder, only=(), seconds=600):
     return {each["case"].partition("::test_")[2]: each["status"] for each in results.records}
 
 
-def test_a_test_that_ends_its_process_or_its_context_fails_alone(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "faults", [["crashes", "kills_the_context"], ["hangs"]], ids=["end", "hang"]
+)
+def test_a_test_that_ends_its_process_or_its_context_fails_alone(faults, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_TEST_SECONDS", 10)
-    failed = dict.fromkeys(["crashes", "hangs", "kills_the_context"], "failed")
-    assert statuses_of_tests(tmp_path) == {**failed, "works": "passed"}
+    expected = {**dict.fromkeys(faults, "failed"), "works": "passed"}
+    assert statuses_of_tests(tmp_path, list(expected)) == expected
 
 
 def test_tests_are_chosen_by_name_and_not_started_too_late(tmp_path):
@@ -136,16 +141,22 @@ def measured(case, tmp_path, launch=emulator.launch):
     return json.loads(json.dumps(progress.record)), progress.faults
 
 
-INDRNN = cases.Case(lambda: (indrnn_scan, indrnn_args(24, (2, 8))))
+def mirrored(x, weight):
+    """A thread or a block can run each of its rows, and one block can run them all."""
+    start = jnp.zeros(x.shape[1:])
+    return jax.lax.scan(lambda h, row: (jnp.tanh(row + weight * h[:, ::-1]),) * 2, start, x)[1]
+
+
+MIRRORED = cases.Case(lambda: (mirrored, indrnn_args(24, (2, 8))))
 
 
 @needs_gpu_backend
 def test_a_record_has_what_refitting_the_model_needs(tmp_path):
-    record, faults = measured(INDRNN, tmp_path)
+    record, faults = measured(MIRRORED, tmp_path)
     assert not faults
     (loop,) = record["loops"]
     assert loop["stock_estimate"] > 0
-    assert [layout["chosen"] for layout in loop["layouts"]] == [True, False, False]
+    assert [layout["chosen"] for layout in loop["layouts"]] == [True, False, False, False]
     for rank, layout in enumerate(loop["layouts"]):
         assert min(layout["estimate"], layout["seconds"], layout["busy_cycles"]) > 0
         assert layout["kernels"] == [[0, rank]]
@@ -166,11 +177,11 @@ def test_a_record_has_what_refitting_the_model_needs(tmp_path):
 def test_a_wrong_layout_or_peer_is_a_fault(tmp_path, monkeypatch):
     def launch(layout, gpu):
         with monkeypatch.context() as patch:
-            if layout.team > 1:
+            if layout.team == layout.lanes == 1:
                 patch.setattr("cliffless.codegen.gpu.maths._TANH_IS_X_BELOW", 9)
             return emulator.launch(layout, gpu)
 
-    case = cases.Case(INDRNN.make, peers={"a peer": lambda x, _: x}, floors={"a floor": jnp.add})
+    case = cases.Case(MIRRORED.make, peers={"a peer": lambda x, _: x}, floors={"a floor": jnp.add})
     record, faults = measured(case, tmp_path, launch)
-    assert [fault.partition(" differs")[0] for fault in faults] == ["layout 1 of loop 0", "a peer"]
+    assert [fault.partition(" differs")[0] for fault in faults] == ["layout 3 of loop 0", "a peer"]
     assert record["peers"]["a floor"]["seconds"] > 0

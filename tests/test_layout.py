@@ -2,8 +2,10 @@
 
 import ast
 
+import pytest
 from helpers import ROOT
 
+pytestmark = pytest.mark.any_jax
 PACKAGE = ROOT / "src" / "cliffless"
 LAYERS = ["compat", "jaxpr", "counting", "perf", "decompositions", "codegen", "passes"]
 LAYERS += ["stablehlo", "report", "api", "cli"]

@@ -95,7 +95,7 @@ def test_a_serialised_kernel_loads_only_after_its_function_is_lowered(tmp_path):
 
 
 DISTRIBUTED = """
-import dataclasses, hashlib, json, sys
+import dataclasses, hashlib, json, os, sys
 import cliffless, jax, jax.numpy as jnp, numpy as np
 from cliffless.codegen.cpu import host
 from helpers import collectives, indrnn, indrnn_args, indrnn_scan, normal
@@ -103,7 +103,7 @@ from helpers import collectives, indrnn, indrnn_args, indrnn_scan, normal
 address, process = sys.argv[1], int(sys.argv[2])
 if process:  # as if it were on another machine
     other = dataclasses.replace(host._own_cpu(), cpu="generic", vector_bytes=16)
-    host._own_cpu = lambda: other
+    host._own_cpu, os.sched_getaffinity = lambda: other, lambda _: range(64)
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(
     address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
@@ -157,21 +157,23 @@ def test_two_processes_decide_alike_and_run_kernels_on_their_shards(tmp_path):
 
 
 LOWERED = """
-import hashlib, cliffless, jax
+import hashlib, sys, cliffless, jax
 from benchmarks.programs import PROGRAMS
-for name, program in PROGRAMS.items():
-    if program.with_stock and not program.is_large and name != "unrolled_layer_list":
+for name, program in list(PROGRAMS.items())[int(sys.argv[1]) :: 3]:
+    if program.with_stock and not program.is_large:
         with jax.enable_x64(program.needs_x64):
             text = cliffless.jit(program.fn).lower(*program.make_args()).as_text()
         print(name, hashlib.sha256(text.encode()).hexdigest())
 """
 
 
-def test_every_process_writes_the_same_module():
+@pytest.mark.any_jax
+@pytest.mark.parametrize("third", range(3))
+def test_every_process_writes_the_same_module(third):
     """Sets of variables are ordered by address, and sets of names by the hash seed."""
-    processes = [start_python("-c", LOWERED, PYTHONHASHSEED=seed) for seed in "12"]
+    processes = [start_python("-c", LOWERED, third, PYTHONHASHSEED=seed) for seed in "12"]
     first, second = (finished(process).stdout.splitlines() for process in processes)
-    assert len(first) > 20
+    assert len(first) > 7
     assert first == second
 
 

@@ -1,8 +1,11 @@
 import re
 
+import pytest
 from typer.testing import CliRunner
 
 from cliffless.cli.main import app
+
+pytestmark = pytest.mark.any_jax
 
 
 def test_demo_measures_each_example_and_shows_progress():

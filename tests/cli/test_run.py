@@ -143,7 +143,7 @@ def test_bad_input_is_refused_before_the_script_starts(arguments, cause, tmp_pat
 def test_a_long_compile_shows_progress_only_on_a_terminal(tmp_path):
     script = """
 import time, cliffless
-from cliffless.ir.walk import Pass
+from cliffless.jaxpr.walk import Pass
 from cliffless.passes import pipeline
 from cliffless.report import progress
 progress._PATIENCE_SECONDS = 0

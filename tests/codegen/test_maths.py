@@ -14,6 +14,7 @@ from helpers import assert_same
 import cliffless
 from cliffless.codegen.cpu import loader
 
+pytestmark = pytest.mark.any_jax
 # name: (exact function, largest error in units in the last place for float32 and float64)
 FUNCTIONS = {
     "exp": (mpmath.exp, 1.5, 1.5),

@@ -106,8 +106,8 @@ def test_activations_and_their_derivatives():
     def function(x):
         return [jax.jvp(activation, (x,), (x,)) for activation in activations]
 
-    x = 3 * normal(500)
-    assert_same(as_kernel(function)(x), jax.jit(function)(x))
+    x, with_fma = 3 * normal(500), {"xla_backend_optimization_level": 3}
+    assert_same(as_kernel(function)(x), jax.jit(function, compiler_options=with_fma)(x))
 
 
 @pytest.mark.skipif(not hasattr(lax, "fma"), reason="this JAX has no `fma`")

@@ -12,6 +12,8 @@ from cliffless.codegen.cpu import loader
 from cliffless.codegen.cpu.host import Host, host
 from cliffless.passes.kernel import cpu
 
+pytestmark = pytest.mark.any_jax
+
 
 def varied(x, w):
     def step(h, row):

@@ -9,6 +9,8 @@ import cliffless
 from cliffless.report import document, page, roofline, terminal
 from cliffless.report.excerpts import code_at
 
+pytestmark = pytest.mark.any_jax
+
 
 class Parsed(HTMLParser):
     def __init__(self, html):

@@ -13,7 +13,7 @@ from cliffless.jaxpr.ops import ELEMENTWISE, IDENTITIES, MATHS, OPS, VIEWS, Kind
 from cliffless.jaxpr.walk import subjaxprs
 
 CYCLE_SECONDS = 0.35e-9
-VECTOR_BYTES = 32
+VECTOR_BYTES = 32  # the widest that XLA uses
 
 _SIMPLE = OPS["add"]
 _FUSIBLE = ELEMENTWISE | VIEWS | {"iota", "dynamic_slice"}
@@ -28,8 +28,8 @@ def vector_cycles(name: str, dtype: np.dtype) -> float:
     return OPS[name].cycles * (1.5 if dtype.itemsize == 8 else 1)
 
 
-def vectors_in(array: Atom) -> int:
-    return math.ceil(size_of(array) * max(aval_of(array).dtype.itemsize, 4) / VECTOR_BYTES)
+def vectors_in(array: Atom, vector_bytes: int = VECTOR_BYTES) -> int:
+    return math.ceil(size_of(array) * max(aval_of(array).dtype.itemsize, 4) / vector_bytes)
 
 
 def is_elementwise(body: Jaxpr) -> bool:

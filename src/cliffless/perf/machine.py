@@ -1,8 +1,11 @@
 """The rates from which every run time is estimated."""
 
+import functools
 import os
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 
@@ -11,66 +14,8 @@ ASSUMED_TRIPS = 100  # of a while loop
 _CORES_IN_A_JOB = 16
 _FURTHER_THREAD = 0.7  # of the first one's speed: it may share a core, and does share the caches
 
-# Seconds for each unit. `python -m benchmarks.fit` prints this table.
-_CPU_RATES = {
-    "call": 1.7e-05,
-    "kernel far access": 8.1e-10,
-    "kernel function cycle": 3.2e-10,
-    "kernel maths call": 2.2e-10,
-    "kernel near access": 7.3e-10,
-    "kernel register access": 1.3e-10,
-    "kernel scalar cycle": 3.2e-10,
-    "kernel scattered access": 2e-10,
-    "kernel stage": 1.9e-09,
-    "kernel vector cycle": 2.5e-10,
-    "lone function": 2.2e-08,
-    "streamed byte": 7.8e-11,
-    "wake": 4.9e-05,
-    "xla array fusion": 6.6e-09,
-    "xla cached byte": 3e-11,
-    "xla extreme element": 1.5e-09,
-    "xla factor byte": 4.6e-11,
-    "xla function cycle": 4e-10,
-    "xla fusion": 1.2e-10,
-    "xla gathered row": 1.7e-10,
-    "xla hash": 1.4e-07,
-    "xla hashed word": 9.7e-09,
-    "xla inline multiply": 1.2e-10,
-    "xla inline product": 4.9e-08,
-    "xla launch": 5.5e-08,
-    "xla library call": 4.5e-07,
-    "xla maths call": 3.1e-09,
-    "xla matrix": 2e-07,
-    "xla moved element": 1.3e-10,
-    "xla multiply": 3.4e-11,
-    "xla operation": 5e-10,
-    "xla product": 1.5e-06,
-    "xla reduced element": 1.3e-10,
-    "xla reduced row": 1.6e-08,
-    "xla scatter": 2e-10,
-    "xla searched element": 2.1e-09,
-    "xla stacked byte": 1.4e-10,
-    "xla stored byte": 3.3e-11,
-    "xla summed row": 1.2e-09,
-    "xla trip": 1.9e-08,
-    "xla vector": 2.4e-10,
-}
-
-# Round figures for an A100 or an H100, not fitted to a device. What is missing costs nothing.
-_GPU_RATES = {
-    "xla trip": 6e-6,
-    "xla launch": 2e-6,
-    "xla host read": 8e-6,
-    "xla operation": 5e-9,
-    "xla vector": 1.6e-12,
-    "xla function cycle": 1.6e-13,
-    "xla stored byte": 5e-13,
-    "xla product": 2e-6,
-    "xla multiply": 3.3e-14,
-    "xla library call": 8e-6,
-    "xla hash": 2e-6,
-    "streamed byte": 5e-13,
-}
+_GPU_MARGIN = 1.5
+RATES = Path(__file__).parent / "rates"
 
 
 class Usage(dict[str, float]):
@@ -93,6 +38,7 @@ class Machine:
     platform: str
     rates: Mapping[str, float]
     cores: int = 1
+    vector_bytes: int = 32
     margin: float = 1
 
     def seconds(self, usage: Usage) -> float:
@@ -103,10 +49,15 @@ class Machine:
         return 1 + _FURTHER_THREAD * (max(1, min(pieces, self.cores)) - 1)
 
 
-def machine_for(platform: str) -> Machine:
+def machine_for(platform: str, vector_bytes: int = 32) -> Machine:
     if platform == "cpu":
-        return Machine(platform, _CPU_RATES, cores())
-    return Machine(platform, _GPU_RATES, margin=1.5)
+        return Machine(platform, _rates("cpu"), cores(), vector_bytes)
+    return Machine(platform, _rates("gpu"), margin=_GPU_MARGIN)
+
+
+@functools.cache
+def _rates(name: str) -> Mapping[str, float]:
+    return tomllib.loads((RATES / f"{name}.toml").read_text("utf-8"))
 
 
 def cores() -> int:

@@ -25,7 +25,7 @@ from cliffless.jaxpr.primitives import sides_of
 from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.walk import subjaxprs
 from cliffless.jaxpr.work import NOTHING
-from cliffless.perf.effort import vector_cycles, vectors_in
+from cliffless.perf.effort import VECTOR_BYTES, vector_cycles, vectors_in
 from cliffless.perf.machine import ASSUMED_TRIPS, Machine, Usage
 
 # A step waits for such a function of so few positions, however many could go in its vector.
@@ -129,7 +129,7 @@ def _step(bodies: Sequence[Jaxpr], machine: Machine) -> Step:
         if subjaxprs(eqn):
             _add_inner(step, eqn, machine)
             continue
-        kind, usage = op_of(eqn).kind, Usage(_work(eqn))
+        kind, usage = op_of(eqn).kind, Usage(_work(eqn, machine))
         written = eqn.invars[1:] if kind is Kind.UPDATE else results
         is_shared = eqn.primitive.name in MATHS and readers[results[0]] > 1  # too dear to repeat
         if kind not in _FUSED or is_shared or not stored.isdisjoint(results):
@@ -141,6 +141,12 @@ def _step(bodies: Sequence[Jaxpr], machine: Machine) -> Step:
             usage["xla array fusion"] = max(map(size_of, results), default=0) > FEW_POSITIONS
             step.moved_bytes += 2 * size
             step.launched["xla launch"] += 1
+        is_turned = (
+            eqn.primitive.name == "transpose"
+            and sum(eqn.params["permutation"][-1:]) < len(shape_of(results[0])) - 1
+        )
+        if is_turned and stored.isdisjoint(results):  # a product would read it as it lies
+            usage["xla strided element"] = size_of(results[0])
         read = () if kind in _FUSED or kind is Kind.UPDATE else operands
         threads = machine.speed_up(
             max(map(size_of, (*written, *read)), default=0) // _ELEMENTS_PER_THREAD
@@ -167,19 +173,20 @@ def _add_inner(step: Step, eqn: Eqn, machine: Machine) -> None:
     step.is_threaded |= any(each.is_threaded and not each.is_one_function for each in inner)
 
 
-def _work(eqn: Eqn) -> Iterator[tuple[str, float]]:
+def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
     op, name, size = op_of(eqn), eqn.primitive.name, sum(map(size_of, eqn.outvars))
     if op.kind is Kind.ELEMENTWISE:
         dtype = aval_of(eqn.outvars[0]).dtype
+        vectors = vectors_in(eqn.outvars[0], min(machine.vector_bytes, VECTOR_BYTES))
         yield "xla operation", 1
         if size <= FEW_POSITIONS:
             yield "lone function", name in SLOW_FUNCTIONS
         elif op.cycles >= SCALAR_CYCLES and getattr(dtype, "kind", "") == "f":
             yield "xla maths call", size * op.cycles / SCALAR_CYCLES
         elif name not in MATHS or (name in ("div", "rem") and size_of(eqn.invars[1]) == 1):
-            yield "xla vector", vectors_in(eqn.outvars[0])
+            yield "xla vector", vectors
         else:
-            yield "xla function cycle", vectors_in(eqn.outvars[0]) * vector_cycles(name, dtype)
+            yield "xla function cycle", vectors * vector_cycles(name, dtype)
     elif op.kind is Kind.REDUCTION:
         terms = size_of(eqn.invars[0]) - size
         yield "xla reduced element" if op.combine == "add" else "xla extreme element", terms

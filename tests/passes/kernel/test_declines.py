@@ -11,6 +11,7 @@ import cliffless
 from benchmarks import bodies
 from cliffless.jaxpr.findings import Declined
 from cliffless.passes.kernel import availability
+from cliffless.perf import machine
 
 X, W = indrnn_args()
 
@@ -80,13 +81,21 @@ def test_short_loops():
     [
         ("layers[128,256]", "large_product"),
         ("power_iteration[500]", "large_product"),
-        ("diffusion[256,256]", "large_step"),
-        ("diffusion[10000]", "large_step"),
+        ("gru[128,0]", "slower"),
     ],
 )
 def test_large_steps(case, cause):
     fn, args = bodies.CASES[case]()
     assert declined(fn, *args).cause == cause
+
+
+def test_a_large_step_that_xla_spreads_over_its_threads(monkeypatch):
+    """The sum is a library call, so XLA does not keep the loop to one function and one core."""
+    fn = scanning(lambda h, x: (jnp.tanh(jnp.sin(h) - h.mean() + x), None))
+    monkeypatch.setattr(machine, "cores", lambda: 16)
+    assert declined(fn, normal(9, 512, 512)).cause == "large_step"
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    assert declined(lambda xs: fn(xs), normal(9, 512, 512)).applied
 
 
 def test_a_kernel_that_would_need_more_memory():

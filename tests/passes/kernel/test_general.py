@@ -24,7 +24,7 @@ def fires(fn, *args, **options):
 
 
 def test_a_batch_of_loops_uses_the_thread_pool_from_many_threads():
-    fn, args = bodies.gru(40, 35, steps=50)
+    fn, args = bodies.gru(12, 67, steps=150)
     outcome = fires(fn, *args)
     assert "thread pool" in outcome.applied("kernel")[0].detail
     expected = np.asarray(outcome.compiled(*args))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from backends import whatever_xla_takes
 from helpers import assert_same, check, indrnn_args, indrnn_scan, normal
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +16,12 @@ import cliffless
 from cliffless.codegen.ir import BFLOAT16
 
 X, W = indrnn_args()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _always_a_kernel():
+    with whatever_xla_takes():
+        yield
 
 
 def fires(fn, *args, **options):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import CPU, GPU, fires, on_the_host
+from backends import CPU, GPU, fires, on_the_host, whatever_xla_takes
 from helpers import check, normal
 from jax import lax
 from jax.lax import linalg
@@ -117,7 +117,8 @@ def test_a_large_matrix_that_meets_one_vector_is_not_copied():
         return jax.lax.scan(lambda x, _: (jnp.tanh(a @ x), None), x, length=9)[0]
 
     a = normal(200, 200) / 20
-    outcome = check(iterate, a, normal(200))
+    with whatever_xla_takes():
+        outcome = check(iterate, a, normal(200))
     assert outcome.applied("kernel")
     assert outcome.temporary_bytes < a.nbytes / 4
 

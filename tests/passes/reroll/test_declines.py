@@ -5,7 +5,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import check, indrnn, indrnn_args, indrnn_scan, normal, rewrite
+from helpers import check, explained, indrnn, indrnn_args, indrnn_scan, normal, rewrite
 from jax.experimental.xla_metadata import set_xla_metadata
 
 import cliffless
@@ -56,7 +56,7 @@ def test_large_separate_weights_are_not_stacked():
         return h
 
     weights = [normal(256, 256, seed=i) / 16 for i in range(48)]
-    outcome = check(layers, weights, normal(4, 256))
+    outcome = check(layers, weights, normal(4, 256), disable="kernel")
     assert not outcome.applied("reroll")
     assert "separate_inputs" in outcome.causes("reroll")
 
@@ -66,7 +66,8 @@ def test_separate_results_are_not_copied_out_one_by_one():
         h = x[0]
         return [h := jnp.tanh(h @ jnp.outer(w, w) + row) for row in x]
 
-    assert "separate_results" in check(fn, X, W).causes("reroll")
+    assert "separate_results" in check(fn, X, W, disable="kernel").causes("reroll")
+    assert check(fn, X, W).applied("kernel")
 
 
 def test_an_optimiser_step_is_no_cliff():
@@ -91,16 +92,34 @@ def test_large_steps_are_not_confined_to_one_core():
     def fn(x):
         return sum(jnp.arctan2(x, t + 1.0) for t in range(30))
 
-    assert "large_step" in check(fn, normal(20_000)).causes("reroll")
+    assert "large_step" in explained(fn, normal(200_000), disable="kernel").causes("reroll")
 
 
 def test_stacking_inputs_must_not_outweigh_the_loop():
     def fn(rows):
         return sum((row * i).max() for i, row in enumerate(rows))
 
-    assert "separate_inputs" in check(fn, list(normal(20, 10_000))).causes("reroll")
-    norm = check(lambda rows: sum((row * row).sum() for row in rows), list(normal(50, 8)))
+    assert "separate_inputs" in check(fn, list(normal(20, 10_000)), disable="kernel").causes(
+        "reroll"
+    )
+    assert check(fn, list(normal(20, 10_000))).applied("kernel")
+    norm = check(
+        lambda rows: sum((row * row).sum() for row in rows), list(normal(50, 8)), disable="kernel"
+    )
     assert "separate_inputs" in norm.causes("reroll")
+
+
+def test_a_large_step_is_rolled_if_its_scan_gets_a_kernel():
+    def fn(x):
+        h = x[0]
+        for row in x:
+            h = jnp.tanh(h - h.mean(-1, keepdims=True) + row)
+        return h
+
+    x = jax.ShapeDtypeStruct((40, 8192, 32), np.float32)
+    found = explained(fn, x)
+    assert found.applied("reroll")
+    assert found.applied("kernel")
 
 
 def test_values_handed_to_a_loop_that_does_not_keep_them():
@@ -162,13 +181,13 @@ def test_equal_operations_that_are_wired_irregularly():
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("fn", [indrnn, lambda x, w: indrnn_scan(x, w, unroll=True)])
-def test_accelerators_get_a_tiled_scan(fn, platform):
+def test_accelerators_get_a_partly_unrolled_scan(fn, platform):
     x, w = indrnn_args(203)
     jaxpr = rewrite(jax.make_jaxpr(fn)(x, w), platform)
     (scan,) = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan"]
     assert 4 <= scan.params["unroll"] <= 64
-    tiled = jax.jit(jax.extend.core.jaxpr_as_fun(jaxpr))(x, w)[0]
-    np.testing.assert_allclose(tiled, jax.jit(indrnn_scan)(x, w), atol=1e-6)
+    rolled = jax.jit(jax.extend.core.jaxpr_as_fun(jaxpr))(x, w)[0]
+    np.testing.assert_allclose(rolled, jax.jit(indrnn_scan)(x, w), atol=1e-6)
 
     text = (
         cliffless.jit(fn, disable="kernel")

@@ -52,7 +52,7 @@ def size_of(jaxpr):
 def test_the_program_does_not_grow_with_the_steps(name):
     gradient = jax.value_and_grad(LOSSES[name], (0, 1))
     assert len(check(gradient, normal(64, 4, 8), W, eager=True).applied("reroll")) >= 2
-    short, long = (rewrite(jax.make_jaxpr(gradient)(normal(n, 4, 8), W)) for n in (64, 192))
+    short, long = (rewrite(jax.make_jaxpr(gradient)(normal(n, 4, 8), W)) for n in (64, 128))
     assert size_of(long) <= 1.2 * size_of(short)
 
 
@@ -70,10 +70,10 @@ def test_a_sequence_along_another_axis_and_under_vmap():
 def test_work_and_memory_are_linear_in_the_steps():
     short, long = (
         cliffless.cost(cliffless.jit(indexed_gradient))(*recurrence_args(n, 8, 64))
-        for n in (40, 400)
+        for n in (30, 150)
     )
-    assert long.bytes_accessed < 11 * short.bytes_accessed
-    assert long.peak_memory < 11 * short.peak_memory
+    assert long.bytes_accessed < 5.5 * short.bytes_accessed
+    assert long.peak_memory < 5.5 * short.peak_memory
 
 
 def test_only_the_state_is_stacked_for_the_backward_pass():

@@ -168,7 +168,7 @@ def test_a_shape_that_changes_gets_a_finding():
 
 
 @pytest.mark.parametrize(("unroll", "expected"), [(8, 8), (64, 64), (500, 1)])
-def test_only_an_unroll_that_is_a_cliff_is_retiled(unroll, expected):
+def test_only_an_unroll_that_is_a_cliff_is_lowered(unroll, expected):
     jaxpr = jax.make_jaxpr(lambda x, w: indrnn_scan(x, w, unroll=unroll))(*indrnn_args(1000))
     (scan,) = (e for e in rewrite(jaxpr, disable=["kernel"]).eqns if e.primitive.name == "scan")
     assert scan.params["unroll"] == expected
@@ -187,5 +187,5 @@ def test_a_stack_of_layers_is_told_what_rolling_would_save_and_cost():
         return x
 
     layers = [(normal(256, 256),) * 2] * 48
-    (finding,) = cliffless.explain(fn)(layers, normal(4, 256)).findings
+    (finding,) = cliffless.explain(fn)(layers, normal(64, 256)).findings
     assert "s of compiling, and would copy 25.2 MB" in finding.detail

@@ -143,27 +143,27 @@ def is_scalar(kernel: ir.Kernel) -> bool:
     return len(others) == 1 and isinstance(others[0], ir.Loop) and others[0] in kernel.body
 
 
-def schedules(kernel: ir.Kernel, machine: Machine, vector_bytes: int) -> Iterator[Schedule]:
+def schedules(kernel: ir.Kernel, machine: Machine) -> Iterator[Schedule]:
     """The layouts that are worth estimating."""
     if kernel.lanes and is_scalar(kernel):
-        yield from _across_lanes(kernel, machine, vector_bytes)
+        yield from _across_lanes(kernel, machine)
         return
-    yield Schedule(kernel, Group(vector_bytes), machine)
+    yield Schedule(kernel, Group(machine.vector_bytes), machine)
     if not kernel.lanes:
         return
     buffers = (b for statement in kernel.body for b in workspace.buffers_in(statement))
-    full = vector_bytes // (8 if any(b.dtype == ir.FLOAT64 for b in buffers) else 4)
+    full = machine.vector_bytes // (8 if any(b.dtype == ir.FLOAT64 for b in buffers) else 4)
     lane = max(reversed(kernel.lanes), key=lambda axis: min(axis.extent, full))
-    single = Schedule(kernel, Group(vector_bytes, lane, min(full, lane.extent)), machine)
+    single = Schedule(kernel, Group(machine.vector_bytes, lane, min(full, lane.extent)), machine)
     is_small = single.code_size <= _MOST_DOUBLED_CODE
     has_while = any(isinstance(each, ir.While) for each in ir.walk(kernel.body))
     if lane.extent >= _FEWEST_DOUBLE_GROUPS * 2 * full and is_small and not has_while:
-        yield replace(single, group=Group(vector_bytes, lane, 2 * full))  # hides latency
+        yield replace(single, group=Group(machine.vector_bytes, lane, 2 * full))  # hides latency
     else:
         yield single
 
 
-def _across_lanes(kernel: ir.Kernel, machine: Machine, vector_bytes: int) -> Iterator[Schedule]:
+def _across_lanes(kernel: ir.Kernel, machine: Machine) -> Iterator[Schedule]:
     """Flattening more of the last axes makes fuller groups, but may scatter their addresses."""
     stages = [each for each in kernel.around_loop()[1].body if isinstance(each, ir.Stage)]
     varying = [each for stage in stages for each in stage.body if stage.varies(each, kernel.lanes)]
@@ -173,7 +173,7 @@ def _across_lanes(kernel: ir.Kernel, machine: Machine, vector_bytes: int) -> Ite
     dtypes = {each.result.dtype for each in loads}
     dtypes |= {each.result.dtype for each in computes} - {ir.INT64}  # which are mostly addresses
     size = max((max(dtype.itemsize, 4 * (dtype in ir.FLOATS)) for dtype in dtypes), default=4)
-    per_register = vector_bytes // size
+    per_register = machine.vector_bytes // size
     cycles = sum(cycles_of(each, per_register, per_register) for each in computes)
     cycles += sum(isinstance(s, ir.Load | ir.Store) and s.buffer.lanes is None for s in varying)
     most = _REGISTERS_PER_LIGHT_GROUP if cycles <= _LIGHT_STEP else _REGISTERS_PER_GROUP
@@ -183,7 +183,7 @@ def _across_lanes(kernel: ir.Kernel, machine: Machine, vector_bytes: int) -> Ite
     for kept in reversed(range(len(kernel.lanes))):
         lane, body = flattened(kernel.body, kernel.lanes[kept:])
         registers = min(most, power_of_two(math.ceil(lane.extent / per_register)))
-        group = Group(vector_bytes, lane, min(lane.extent, registers * per_register))
+        group = Group(machine.vector_bytes, lane, min(lane.extent, registers * per_register))
         flat = replace(kernel, lanes=(*kernel.lanes[:kept], lane), body=body)
         yield Schedule(flat, group, machine, stall=max(1, most / 2 / registers))
         if lane.extent % (most * per_register) == 0:

@@ -26,6 +26,7 @@ from cliffless.perf.choice import TOO_LARGE
 
 LOWERED = elementwise.SUPPORTED | VIEWS | named(Kind.LOOKUP) | RULES.keys()
 _REPLACED = {*IDENTITIES, *LINEAR_ALGEBRA, *RANDOM, *named(Kind.UPDATE), "platform_index"}
+SUPPORTED = LOWERED | _REPLACED | restatements.FUNCTIONS.keys()  # some only at small sizes
 _MOST_NODES = 6000
 
 

@@ -68,7 +68,7 @@ def plan_cpu_kernels(loop: Eqn, around: Neighbourhood, context: Context) -> Repl
     is_inner_while = context.in_loop and loop.primitive.name == "while"
     if is_inner_while and most_trips(loop) in (0, 1):
         raise Declined("too_small", _TOO_SHORT)
-    machine = machine_for("cpu")
+    machine = machine_for("cpu", host().vector_bytes)
     whole, step = options_for(loop, around, context, machine), xla.step_of(loop, machine)
     share = _STEPS_OF_AN_INNER_WHILE / ASSUMED_TRIPS if is_inner_while else 1
     toll = _SECONDS_IN_A_LOOP * (context.in_loop and not step.calls_a_library)
@@ -125,7 +125,7 @@ def options_for(loop: Eqn, around: Neighbourhood, context: Context, machine: Mac
     found = {
         schedule: translation.operands
         for translation in translations(region, tidied(body, "cpu"), context.strict)
-        for schedule in schedules(overwriting(translation, region), machine, host().vector_bytes)
+        for schedule in schedules(overwriting(translation, region), machine)
     }
     return Options(loop, region, body, expanded, found)
 
