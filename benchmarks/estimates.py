@@ -127,8 +127,8 @@ def _loops(fn: Callable[..., Any], args: Any) -> Iterator[tuple[Jaxpr, Sequence[
     given = [*constants.values(), *jax.tree.leaves(args)]
     values = dict(zip(needed, jax.jit(partial(jaxprs.evaluate, making))(given), strict=True))
     for loop in loops:
-        operands = list(dict.fromkeys(variables(loop.invars)))
-        yield jaxprs.new_jaxpr(operands, loop.outvars, [loop]), [values[var] for var in operands]
+        alone = jaxprs.alone(loop)
+        yield alone, [values[var] for var in alone.invars]
 
 
 def _opened(eqns: Sequence[Eqn]) -> Iterator[Eqn]:

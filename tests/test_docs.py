@@ -22,7 +22,7 @@ def output_of(page, capsys):
         ("docs/selection.md", "model.py:6: select applied: `sort` is used at 100 of 1,000,000"),
         ("docs/slices.md", "batched_slice applied"),
         ("docs/cost.md", "Bytes accessed"),
-        ("docs/install.md", "The results match."),
+        ("docs/whole-programs.md", "The results match."),
         ("docs/scale.md", "on each of 4 shards"),
     ],
 )

@@ -116,7 +116,7 @@ def statuses_of_tests(folder, only=(), seconds=600):
 
 
 @pytest.mark.parametrize(
-    "faults", [["crashes", "kills_the_context"], ["hangs"]], ids=["end", "hang"]
+    "faults", [["crashes", "kills_the_context"], ["hangs"]], ids=["dies", "hangs"]
 )
 def test_a_test_that_ends_its_process_or_its_context_fails_alone(faults, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_TEST_SECONDS", 10)

@@ -60,7 +60,7 @@ class Compilation:
 
 
 def platform_of(target: str) -> str:
-    """JAX's name for it. Raises unless the target is known and its compiler is installed."""
+    """JAX's name for a target's platform. Raises unless its compiler is known and installed."""
     if not isinstance(target, str) or target not in TARGETS:
         raise ValueError(f"Unknown target {target!r}. The targets are: {', '.join(TARGETS)}.")
     platform = TARGETS[target]
@@ -73,7 +73,7 @@ def platform_of(target: str) -> str:
 
 
 def tracing(target: str | None) -> contextlib.AbstractContextManager[Any]:
-    """Trace and lower inside it. Without a target, both are for the default device."""
+    """The context in which to trace and lower for a target, or for the default device."""
     return contextlib.nullcontext() if target is None else tracing_for(target)
 
 
@@ -82,7 +82,7 @@ def lower_for(target: str | None, traced: Any) -> Any:
 
 
 def compile_for(target: str, module: Any) -> Compilation:
-    """`module` is StableHLO, lowered for the target's platform."""
+    """Compiles StableHLO that was lowered for the target's platform."""
     devices = partitions_of(module)
     with tempfile.TemporaryDirectory(prefix="cliffless-") as folder:
         source, result = Path(folder, "module.mlirbc"), Path(folder, "result.json")
@@ -105,7 +105,7 @@ def compile_for(target: str, module: Any) -> Compilation:
 
 
 def child_environment() -> dict[str, str]:
-    """Without the description of any real TPU, and with no real GPU in sight."""
+    """The compiler's variables, which hide any real TPU or GPU."""
     inherited = {
         name: value
         for name, value in os.environ.items()

@@ -21,7 +21,7 @@ _OF_OPERANDS = [
 
 
 class Analysis(dict[str, float]):
-    """XLA has a key for each position of an operand, and a rewrite may leave fewer positions."""
+    """What `cost_analysis` returns. A rewrite may leave fewer operands than XLA had keys for."""
 
     def __missing__(self, key: str) -> float:
         if isinstance(key, str) and _OF_AN_OPERAND.fullmatch(key):

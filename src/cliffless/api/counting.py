@@ -101,7 +101,7 @@ class _Marking:
 
 
 def of_lowering(lowered: Any) -> Program:
-    """In a job of several processes, a compiler may wait for the others, which did not ask."""
+    """A lowering's program, compiled unless that might wait for the job's other processes."""
     if jax.process_count() > 1:
         return _as_written(lowered.compiler_ir())
     return _compiled(lowered, None)

@@ -62,7 +62,7 @@ def problem_with_text(text: str) -> str | None:
 
 
 def problem_with_bytecode(source: bytes, environment: dict[str, str]) -> str | None:
-    """Its nesting cannot be seen without reading it, so a child process reads it first."""
+    """Why it is unsafe to read, if it is. A child process tries, since nesting cannot be seen."""
     command = [sys.executable, "-P", "-c", _TRIAL, str(DEEPEST_BRACKETS // 2)]
     status = subprocess.run(command, input=source, capture_output=True, env=environment).returncode
     if status == 3:

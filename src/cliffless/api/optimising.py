@@ -28,7 +28,7 @@ class Outcome:
 
     @property
     def form(self) -> str:
-        """That of the source."""
+        """The form that the source had."""
         if not parsing.is_bytecode(self.source):
             return "text"
         return "vhlo" if self._version else "bytecode"
@@ -39,7 +39,7 @@ class Outcome:
         return found[1].decode() if found else None
 
     def text(self) -> str:
-        """With locations, unless the source was text that had none."""
+        """The module as text, with locations unless the source was text that had none."""
         given = parsing.decoded(self.source) if self.form == "text" else None
         if given is not None and not self.is_changed:
             return given.removeprefix("\ufeff")
@@ -51,7 +51,7 @@ class Outcome:
         )
 
     def written(self, form: str) -> bytes:
-        """An artifact keeps the version that it had, so that what could read it still can."""
+        """The module in a form. An artifact keeps its version, so that its readers can read it."""
         if form == self.form and not self.is_changed and isinstance(self.source, bytes):
             return self.source
         if form != "vhlo":
@@ -65,7 +65,7 @@ class Outcome:
 
 
 def optimise(given: Any, options: "Options", pipeline: Pipeline | None, name: str) -> Outcome:
-    """Without a pipeline, only `keep` is applied."""
+    """Rewrites a module. Without a pipeline, only `keep` is applied."""
     if (source := reading.source_of(given)) is None:
         raise TypeError(
             f"optimize_stablehlo takes text, bytes or an MLIR module, not {type(given).__name__}."

@@ -38,7 +38,7 @@ class _Pending(threading.local):
 
 
 class Recorder:
-    """Compilations of one function share a report, so a long run does not grow without bound.
+    """Keeps one report for each function, so that a long run does not grow without bound.
 
     Attributes:
         peak_bytes: Of the program that needs the most.
@@ -99,7 +99,7 @@ class Recorder:
 
 
 def merged(reports: list[Report]) -> Report:
-    """With the name of the first, the time of all, and the cost of the costliest."""
+    """One report with the name of the first, the time of all, and the cost of the costliest."""
     stages: Counter[str] = Counter()
     for report in reports:
         stages.update(report.stages)

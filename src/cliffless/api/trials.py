@@ -53,7 +53,7 @@ class Trial:
             measure.start_jax()
 
     def with_passes(self, passes: tuple[str, ...] = PASS_NAMES, *, counts: bool = False) -> Run:
-        """A new session shares no entry of JAX's caches with any other."""
+        """A new session with these passes. It shares no entry of JAX's caches with any other."""
         args, kwargs = arguments = self._copied_arguments()
         given = jax.tree.leaves(arguments)
         with Recorder(counts=counts) as recorder:
@@ -96,7 +96,7 @@ class Trial:
         return measure.run_times(calls, budget, before_each=replace_donated)
 
     def first_faulty_pass(self, stock: Run, found: Sequence[Difference]) -> str | None:
-        """Each pass is added in turn, and makes the choices that it made in the whole pipeline."""
+        """The first pass that changes the results. Each chooses as it did in the whole pipeline."""
 
         def has_mismatch(found: Sequence[Difference]) -> bool:
             here = np.array(any(each.mismatches for each in found))

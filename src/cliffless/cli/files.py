@@ -7,7 +7,7 @@ from typing import NoReturn
 import typer
 
 from cliffless.api import limits
-from cliffless.counting.text import printable
+from cliffless.counting.units import printable
 
 
 def name_of(file: str) -> str:
@@ -15,7 +15,7 @@ def name_of(file: str) -> str:
 
 
 def read(file: str) -> bytes:
-    """No more of it than shows that it is too large."""
+    """A file's bytes, and no more of them than shows that it is too large."""
     if file == "-":
         return sys.stdin.buffer.read(limits.LARGEST_BYTES + 1)
     with open(file, "rb") as stream:

@@ -11,7 +11,7 @@ from cliffless.api import engine
 from cliffless.api.optimize import FORMS, PLATFORMS, Options, optimise
 from cliffless.cli import files
 from cliffless.cli.options import Disable, positional
-from cliffless.counting.text import printable
+from cliffless.counting.units import printable
 from cliffless.report.files import write
 
 

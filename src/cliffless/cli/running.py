@@ -7,7 +7,7 @@ import sys
 from cliffless.api import engine
 from cliffless.api.install import install
 from cliffless.api.report import Report
-from cliffless.counting.text import printable
+from cliffless.counting.units import printable
 from cliffless.report import document, page, terminal
 
 
@@ -21,7 +21,7 @@ class Run:
         install(disable=disable)
 
     def finish(self) -> None:
-        """Nothing here may change the script's exit status."""
+        """Prints the summary and writes the report, without changing the script's exit status."""
         reports: list[Report] = self._recorder.reports if self._recorder else []
         lines = terminal.summary_lines(reports) if self._recorder else ["cliffless was off."]
         lines = [] if self._quiet else ["", *lines]

@@ -142,7 +142,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Store:
-    """In a stage it may have a `guard`, and then happens only where that is true."""
+    """Writes one element. With a `guard`, it does so only where that is true."""
 
     value: Operand
     buffer: Buffer
@@ -225,7 +225,7 @@ Statement: TypeAlias = Compute | Position | Load | Store | Loop | Stage | While 
 
 @dataclass(frozen=True)
 class Kernel:
-    """`in_place` maps an input to the output that is allowed to share its memory."""
+    """A body for each lane. `in_place` maps an input to the output that may share its memory."""
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]

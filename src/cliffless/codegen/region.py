@@ -6,9 +6,9 @@ saves storing `zeros_like(h)`, `x * scale`, or a transposed or stacked copy of a
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,11 +56,11 @@ class Region:
     results: Sequence[Result]
     separate: Mapping[Var, Sequence[Atom]] = field(default_factory=dict)
     reusable: frozenset[Var] = frozenset()
-    ramps: Mapping[Var, tuple[int, int]] = field(default_factory=dict)
+    ramps: Mapping[Hashable, tuple[int, int]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, eqns: Sequence[Eqn]) -> "Region":
-        """With the results of the last equation."""
+        """The region of these equations, with the results of the last."""
         return cls(producers(eqns), [Result(var, (var,)) for var in eqns[-1].outvars])
 
     @property
@@ -83,14 +83,14 @@ class Neighbourhood:
         self._values = Values(self._producers, constants_of(jaxpr))
 
     def replacing(self, loop: Eqn, eqns: Sequence[Eqn]) -> "Neighbourhood":
-        """With these equations, which define the loop's results, in its place."""
+        """The neighbourhood with these equations in the loop's place."""
         new = copy.copy(self)
         new._producers = self._producers | producers(eqns)
         new._uses = self._uses + use_counts(eqns, ()) - use_counts([loop], ())
         return new
 
     def written_by_kernel(self, outputs: Iterable[Var]) -> None:
-        """Later kernels must read these, not what they were computed from."""
+        """Makes later kernels read these, not what they were computed from."""
         self._written.update(outputs)
 
     def reusable(self, loop: Eqn) -> frozenset[Var]:
@@ -101,11 +101,11 @@ class Neighbourhood:
         makers = (self._producers.get(var) for var in variables(loop.invars))
         bare = Region.of([*filter(_is_a_fill, filter(None, makers)), loop])
         sequences = variables(Scan(loop).sequences) if loop.primitive.name == "scan" else []
-        ramps = {var: ramp for var in sequences if (ramp := self._ramp(var))}
+        ramps: dict[Hashable, Any] = {var: ramp for var in sequences if (ramp := self._ramp(var))}
         return Region(bare.makers, bare.results, {}, self.reusable(loop), ramps)
 
     def with_neighbours(self, loop: Eqn) -> Region:
-        """Also with the cheap equations that make a scan's operands or rearrange its results."""
+        """The loop, with cheap equations that make its operands or rearrange its results."""
         alone = self.alone(loop)
         if loop.primitive.name != "scan":
             return alone

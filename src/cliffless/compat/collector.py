@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
-    """Each full collection walks all of JAX's objects, which can take longer than the work."""
+    """Pauses the collector, whose walk of all JAX's objects can take longer than the work."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

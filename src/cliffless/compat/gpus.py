@@ -27,7 +27,7 @@ class Gpu:
 
 
 def gpu_for(platforms: Sequence[str], backend: Any, devices: Sequence[Any] | None) -> Gpu | None:
-    """None for any other platform, AMD's GPUs included."""
+    """The NVIDIA GPU that a program is lowered for, or None for any other platform."""
     if len(platforms) != 1 or platforms[0] not in ("cuda", "gpu"):
         return None
     if backend is None or backend.platform not in ("cuda", "gpu"):

@@ -147,10 +147,21 @@ def without_dead_code(closed: Jaxpr) -> Jaxpr:
     return with_eqns(closed, live.eqns)
 
 
+def with_replaced(jaxpr: Jaxpr, new: Mapping[Eqn, Sequence[Eqn]]) -> Jaxpr:
+    """The jaxpr with these equations in the place of each key, or itself if there is none."""
+    eqns = [eqn for old in jaxpr.eqns for eqn in new.get(old, [old])]
+    return with_eqns(jaxpr, eqns) if new else jaxpr
+
+
+def alone(eqn: Eqn, results: Sequence[Var] = ()) -> Jaxpr:
+    """A jaxpr of this one equation, which gives the `results`, or else all of its own."""
+    inputs = list(dict.fromkeys(atom for atom in eqn.invars if isinstance(atom, Var)))
+    return new_jaxpr(inputs, results or eqn.outvars, [eqn])
+
+
 def with_results(eqn: Eqn, wanted: Sequence[Var]) -> Eqn:
     """The equation without the work that `wanted` do not need. Its other results are new."""
-    inputs = list(dict.fromkeys(atom for atom in eqn.invars if isinstance(atom, Var)))
-    (pruned,) = without_dead_code(new_jaxpr(inputs, wanted, [eqn])).eqns
+    (pruned,) = without_dead_code(alone(eqn, wanted)).eqns
     return pruned.replace(outvars=[v if v in wanted else Var(v.aval) for v in pruned.outvars])
 
 

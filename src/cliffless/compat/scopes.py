@@ -23,7 +23,7 @@ class Watch(Protocol):
 
 
 class Scope(Protocol):
-    """It must compare by identity, because every call of a jitted function compares it."""
+    """Decides how programs are lowered. It compares by identity, as every call compares it."""
 
     def rewriter_for(self, jaxpr: Jaxpr, own: Rewriter | None) -> Rewriter | None:
         """`own` is the one that the function is tagged with. None lowers it as stock JAX does."""

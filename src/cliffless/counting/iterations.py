@@ -20,7 +20,7 @@ Carries = dict[Carry, np.ndarray]
 
 
 class Loop(abc.ABC):
-    """Each method raises `NotFixed` if its value may depend on data.
+    """A loop to count. Each method raises `NotFixed` if its value may depend on data.
 
     Attributes:
         outer: The innermost loop around it.

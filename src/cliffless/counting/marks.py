@@ -21,7 +21,7 @@ _SCOPE = re.compile(r"with_cost\[([^\]]*)\]")
 
 @dataclass(frozen=True)
 class Mark:
-    """A figure that is None is counted from the operations as usual.
+    """A cost stored on an operation. A figure that is None is counted as usual.
 
     Attributes:
         elements: Of the marked operation's first result when it was marked, or 0 if the figures
@@ -50,7 +50,7 @@ class Mark:
 
     @classmethod
     def parse(cls, text: str) -> "Mark":
-        """Keys that a later release may add are ignored."""
+        """Reads an attribute, and ignores keys that a later release may add."""
         given = dict(parse_qsl(text))
         try:
             figures = {f.name: _count(given[f.name]) for f in fields(cls)[1:] if f.name in given}
@@ -80,7 +80,7 @@ class Mark:
 
 
 def safe_name(text: str) -> str:
-    """Scopes are joined with slashes and wrapped in brackets, so a name can have neither."""
+    """The name without the slashes and brackets that scopes are written with."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("_") or "function"
 
 

@@ -35,7 +35,7 @@ class Program:
 def summarise(
     program: Program, written: Body | None, trips: TripCounts, target: str | None
 ) -> Cost:
-    """`written` is the tree for `model_flops`."""
+    """The cost of a program. `written` is the tree for `model_flops`."""
     copies = program.devices if program.is_partitioned else 1
     executed = tally(program.tree(), trips, devices=copies, by_place=True)
     model = None if written is None else tally(written, trips)

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cliffless.counting.text import aligned, printable, shortened
-from cliffless.counting.units import duration, quantity
+from cliffless.counting.units import aligned, duration, printable, quantity, shortened
 
 ROWS = 8
 

@@ -52,7 +52,7 @@ class Entry:
 
 @dataclass(eq=False)
 class Body:
-    """Several operations may share one, and it is then counted only once."""
+    """The operations of a function. One that several share is counted only once."""
 
     ops: list[Entry] = field(default_factory=list)
 

@@ -1,4 +1,9 @@
-"""Durations, sizes and ratios for people to read."""
+"""Durations, sizes, names and columns, for people to read."""
+
+import os
+from collections.abc import Sequence
+
+_LONGEST_NAME = 56
 
 
 def duration(seconds: float) -> str:
@@ -26,3 +31,21 @@ def quantity(count: float, unit: str = "") -> str:
     while value >= 1000 and len(prefixes) > 1:
         value, prefixes = value / 1000, prefixes[1:]
     return f"{value:.3g} {prefixes[0]}{unit}".rstrip()
+
+
+def printable(text: str) -> str:
+    """The text with control characters escaped, so that it cannot steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def shortened(name: str) -> str:
+    name = printable(name.removeprefix(os.getcwd() + os.sep))
+    return name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column to the left, and the others to the right."""
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]))]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]

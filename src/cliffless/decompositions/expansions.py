@@ -54,7 +54,7 @@ _FUNCTIONS = {**LINEAR_ALGEBRA, **RANDOM, "dot_general": product}
 
 
 def side_of(eqn: Eqn) -> int:
-    """Of the matrix in an operation of `LINEAR_ALGEBRA`."""
+    """The side of the matrix in an operation of `LINEAR_ALGEBRA`."""
     return eqn.params.get("permutation_size") or max(shape_of(eqn.invars[0])[-2:])
 
 
@@ -66,20 +66,16 @@ def check_expands(eqn: Eqn) -> None:
     if name in RANDOM:
         keys = [dtype for dtype in dtypes if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)]
         if not all(map(is_threefry_key, keys)) or eqn.params.get("num_streams", 1) != 1:
-            raise Declined(
-                "parameter", f"`{name}` does not draw one stream from the threefry generator"
-            )
+            raise Declined("parameter", f"`{name}` is not one stream of the threefry generator")
     elif any(dtype.itemsize < 4 for dtype in dtypes):
         raise Declined("dtype", f"`{name}` has a narrow type, which rounds otherwise")
     elif name in LINEAR_ALGEBRA and side_of(eqn) > LARGEST_SIDE:
-        raise Declined(
-            "array_size", f"`{name}` has a matrix larger than {LARGEST_SIDE}×{LARGEST_SIDE}"
-        )
+        raise Declined("array_size", f"`{name}` has a matrix with a side over {LARGEST_SIDE}")
     elif name == "dot_general" and not has_plain_precision(eqn):
         raise Declined("parameter", "a product names its algorithm")
 
 
 def expansion(eqn: Eqn) -> Jaxpr:
-    """It may hold calls, and more to expand. Raises `Declined` if there is none."""
+    """The equation in simpler ones, which may need expanding too. Raises `Declined`."""
     check_expands(eqn)
     return jaxprs.restate(eqn, _FUNCTIONS[eqn.primitive.name])

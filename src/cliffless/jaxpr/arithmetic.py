@@ -64,7 +64,7 @@ def ragged_product(eqn: Eqn) -> int:
 
 
 def convolution(eqn: Eqn, is_gradient: bool = False) -> int:
-    """`is_gradient` says that it is in a backward pass."""
+    """Its FLOPs. `is_gradient` says that it is in a backward pass."""
     shapes = (_in(eqn), _in(eqn, 1), _out(eqn))
     inputs, weights, outputs = (
         [shape[axis] for axis in order]

@@ -49,7 +49,7 @@ class Builder:
         return self.apply(lambda x: jax.lax.reshape(x, shape), operand)
 
     def stack(self, rows: Sequence[Atom]) -> Var:
-        """Written directly, because tracing thousands of operands is slow."""
+        """Adds a stack directly, because tracing thousands of operands is slow."""
         stacked = Var(jaxprs.stacked_aval(len(rows), rows[0].aval))
         self.eqns.append(
             jaxprs.new_eqn(jaxprs.stack_p, rows, [stacked], {"axis": 0}, like=self.like)
@@ -62,7 +62,7 @@ class Builder:
 
 
 def rewired(eqn: Eqn, operands: list[Atom], results: list[Var]) -> Eqn:
-    """An effect on a Ref names its variable, so it has to follow."""
+    """The equation on other operands. An effect on a Ref follows its variable."""
     effects = eqn.effects and jaxprs.moved_effects(eqn.effects, eqn.invars, operands)
     return eqn.replace(invars=operands, outvars=results, effects=effects)
 

@@ -10,7 +10,7 @@ from cliffless.jaxpr.atoms import shape_of
 
 @dataclass(frozen=True)
 class Indexing:
-    """The *data* is a gather's result or a scatter's updates.
+    """How a gather or scatter indexes. The *data* is the result or the updates.
 
     Attributes:
         indexed: For each component of an index vector, the operand's axis.

@@ -71,7 +71,7 @@ def axis_map(view: Eqn, result: Var) -> AxisMap | None:
 
 
 def work_of(eqn: Eqn) -> Work | None:
-    """None if there is no rule for it."""
+    """Its textbook arithmetic, or None if there is no rule for it."""
     work = op_of(eqn).work
     if isinstance(work, Work):
         return work * sum(map(size_of, eqn.outvars)) if work.computes else work

@@ -86,11 +86,8 @@ class _Walk:
         return self._done[jaxpr, context]
 
     def _visit_inner(self, jaxpr: Jaxpr, context: Context) -> Jaxpr:
-        outer = [
-            eqn
-            for eqn in jaxpr.eqns
-            if is_entered(eqn, context) and self._pass.enters(eqn, context)
-        ]
+        entered = (eqn for eqn in jaxpr.eqns if is_entered(eqn, context))
+        outer = [eqn for eqn in entered if self._pass.enters(eqn, context)]
         splits = context.splits_in(jaxpr) if outer else None
         new = {eqn: self._visit_eqn(eqn, context, splits) for eqn in outer}
         if all(after is before for before, after in new.items()):

@@ -33,7 +33,7 @@ _TPU_LARGE_STEP_SECONDS = 5e-6  # below it, the compiler estimated a scan at up 
 
 
 def unrolled_compile_seconds(step: Effort, steps: int, *, stacks: bool, varies: bool) -> float:
-    """Equal fusions are compiled once, so a stack of plain layers is quick.
+    """What XLA takes to compile the steps. Equal fusions count once, as in plain layers.
 
     Each step needs code of its own if its result is stacked, or if it cannot fuse and `varies`
     in an offset or a constant.
@@ -57,7 +57,7 @@ def describe_scan(unroll: int) -> str:
 
 
 def unrolling_is_a_cliff(scan: Scan) -> bool:
-    """A small `unroll` is the user's choice, whatever it costs."""
+    """Whether its `unroll` is slow to compile. A small one is left as the user's choice."""
     steps = scan.length if scan.fully_unrolled else scan.eqn.params["unroll"]
     if not scan.fully_unrolled and steps <= _LARGEST_CHOSEN_UNROLL:
         return False
@@ -68,7 +68,7 @@ def unrolling_is_a_cliff(scan: Scan) -> bool:
 
 
 def allowed_growth_of(loop: Eqn) -> int:
-    """The same, judged by one loop's operands and results."""
+    """The memory that a rewrite may add, judged by one loop's operands and results."""
     return allowed_growth(sum(map(bytes_of, (*loop.invars, *loop.outvars))))
 
 

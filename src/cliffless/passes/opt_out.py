@@ -42,7 +42,7 @@ def is_used_in(jaxpr: Jaxpr) -> bool:
 
 
 def fenced(jaxpr: Jaxpr, without_passes: Rewriter) -> tuple[Jaxpr, list[Finding]]:
-    """Raises `Declined` if the function cannot be set apart from the rest of the program."""
+    """Sets each function that opted out apart as a call, or raises `Declined`."""
     if not _Marker.is_in_use:
         return jaxpr, []
     name = Tag(NAME)

@@ -83,9 +83,7 @@ def _is_small(eqn: Eqn, context: Context) -> bool:
 
 def _expanded(eqn: Eqn, context: Context) -> list[Eqn]:
     if context.partitioned:
-        raise Declined(
-            "sharding", "the program is sharded, and XLA may partition the expansion less well"
-        )
+        raise Declined("sharding", "the program is sharded, and XLA may split the call better")
     check_expands(eqn)
     opened: list[Eqn] = []
     results = inline(expansion(eqn), eqn.invars, opened, through_calls=True)

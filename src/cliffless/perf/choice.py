@@ -66,9 +66,7 @@ def choose(
         if run_seconds > allowed:
             return candidate.if_slower
         if peak_bytes > written.peak_bytes + allowed_growth(written.peak_bytes):
-            return Declined(
-                "memory", f"the {candidate.form} would need more memory than XLA's loop"
-            )
+            return Declined("memory", f"the {candidate.form} would need more memory than XLA")
         return None
 
     objections = [(c, objection(c)) for c in sorted(candidates, key=lambda c: badness(c.estimate))]

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, aval_of
-from cliffless.jaxpr.atoms import bytes_of, is_array, shape_of, size_of
+from cliffless.jaxpr.atoms import bytes_of, is_array, size_of
 from cliffless.jaxpr.ops import ELEMENTWISE, IDENTITIES, MATHS, OPS, VIEWS, Kind, op_of
+from cliffless.jaxpr.primitives import sides_of
 from cliffless.jaxpr.walk import subjaxprs
 
 CYCLE_SECONDS = 0.35e-9
@@ -36,8 +37,7 @@ def is_elementwise(body: Jaxpr) -> bool:
     return not _of_body(body).launches
 
 
-@dataclass(frozen=True)
-class Effort:
+class Effort(NamedTuple):
     """What some equations ask of the compiler and of one CPU core.
 
     Attributes:
@@ -54,22 +54,17 @@ class Effort:
     products: int = 0
     cycles: float = 0
 
-    def __add__(self, other: "Effort") -> "Effort":
-        return Effort(
-            self.equations + other.equations,
-            self.maths + other.maths,
-            self.launches + other.launches,
-            self.products + other.products,
-            self.cycles + other.cycles,
-        )
-
 
 # Each pass asks about a loop again, and about each loop inside it.
 _of_bodies: WeakKeyDictionary[Jaxpr, Effort] = WeakKeyDictionary()
 
 
 def effort_of(eqns: Iterable[Eqn]) -> Effort:
-    return sum(map(_effort, eqns), Effort())
+    return _total(map(_effort, eqns))
+
+
+def _total(parts: Iterable[Effort]) -> Effort:
+    return Effort(*map(sum, zip(Effort(), *parts, strict=True)))
 
 
 def _of_body(body: Jaxpr) -> Effort:
@@ -81,18 +76,14 @@ def _of_body(body: Jaxpr) -> Effort:
 def _effort(eqn: Eqn) -> Effort:
     name = eqn.primitive.name
     if inner := list(subjaxprs(eqn)):
-        body = sum(map(_of_body, inner), Effort())
+        body = _total(map(_of_body, inner))
         launches = body.launches + (name in ("scan", "while", "cond"))
-        return replace(body, launches=launches, cycles=body.cycles * eqn.params.get("length", 1))
+        return body._replace(launches=launches, cycles=body.cycles * eqn.params.get("length", 1))
     arrays = [atom for atom in eqn.outvars if is_array(atom)]
     if name in _FUSIBLE and arrays and isinstance(dtype := aval_of(arrays[0]).dtype, np.dtype):
-        return Effort(
-            1, maths=name in MATHS, cycles=vectors_in(arrays[0]) * vector_cycles(name, dtype)
-        )
+        return Effort(1, name in MATHS, cycles=vectors_in(arrays[0]) * vector_cycles(name, dtype))
     cycles = sum(map(bytes_of, (*eqn.invars, *eqn.outvars))) / VECTOR_BYTES
     if name == "dot_general":
-        summed = math.prod(
-            shape_of(eqn.invars[0])[i] for i in eqn.params["dimension_numbers"][0][0]
-        )
+        summed = sides_of(eqn).terms
         cycles += bytes_of(eqn.outvars[0]) * summed / VECTOR_BYTES * _SIMPLE.cycles
     return Effort(1, launches=1, products=op_of(eqn).kind is Kind.PRODUCT, cycles=cycles)

@@ -45,7 +45,7 @@ class Machine:
         return sum(self.rates.get(name, 0) * amount for name, amount in usage.items())
 
     def speed_up(self, pieces: float) -> float:
-        """Over one thread, for work that comes in so many independent pieces."""
+        """The gain over one thread, for work that comes in so many independent pieces."""
         return 1 + _FURTHER_THREAD * (max(1, min(pieces, self.cores)) - 1)
 
 
@@ -61,7 +61,7 @@ def _rates(name: str) -> Mapping[str, float]:
 
 
 def cores() -> int:
-    """Those that XLA's thread pool gets. A job's processes take one number, and so decide alike."""
+    """The cores of XLA's thread pool. A job's processes take one number, to decide alike."""
     if jax.distributed.is_initialized():
         return _CORES_IN_A_JOB
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

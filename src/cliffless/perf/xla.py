@@ -72,13 +72,13 @@ class _Use(NamedTuple):
 
 
 def usage_as_written(loop: Eqn, step: Step, machine: Machine) -> Usage:
-    """Of a scan or a while loop, whose `step_of` is given."""
+    """What XLA uses for a scan or a while loop, whose `step_of` is given."""
     stacked = {"xla stacked byte": sum(map(bytes_of, _stacked(loop)))}
     return _of_all_steps(loop, step, machine) + streaming(loop) + stacked
 
 
 def streaming(loop: Eqn) -> Usage:
-    """Of reading a scan's sequences and writing what it stacks, in any form."""
+    """The traffic of a scan's sequences and stacked results, which any form has."""
     sequences = Scan(loop).sequences if loop.primitive.name == "scan" else ()
     return Usage({"streamed byte": sum(map(bytes_of, (*sequences, *_stacked(loop))))})
 
@@ -97,9 +97,8 @@ def _of_all_steps(loop: Eqn, step: Step, machine: Machine) -> Usage:
         return step.alone * steps
     trips = steps / (loop.params.get("unroll", 1) or steps or 1)
     control = Usage({"xla trip": 1, "xla launch": len(_stacked(loop))})
-    return (
-        step.launched * steps + (control + {"xla host read": "length" not in loop.params}) * trips
-    )
+    control["xla host read"] = loop.primitive.name == "while"
+    return step.launched * steps + control * trips
 
 
 def _opened(jaxpr: Jaxpr, operands: Sequence[Var | None], uses: list[_Use]) -> list[Var | None]:
@@ -134,10 +133,8 @@ def _step(bodies: Sequence[Jaxpr], machine: Machine) -> Step:
         is_shared = eqn.primitive.name in MATHS and readers[results[0]] > 1  # too dear to repeat
         if kind not in _FUSED or is_shared or not stored.isdisjoint(results):
             size = sum(map(bytes_of, written))
-            usage |= {
-                "xla fusion": 1,
-                f"xla {'stored' if size > CACHE_BYTES else 'cached'} byte": size,
-            }
+            usage["xla stored byte" if size > CACHE_BYTES else "xla cached byte"] = size
+            usage["xla fusion"] = 1
             usage["xla array fusion"] = max(map(size_of, results), default=0) > FEW_POSITIONS
             step.moved_bytes += 2 * size
             step.launched["xla launch"] += 1
@@ -148,9 +145,8 @@ def _step(bodies: Sequence[Jaxpr], machine: Machine) -> Step:
         if is_turned and stored.isdisjoint(results):  # a product would read it as it lies
             usage["xla strided element"] = size_of(results[0])
         read = () if kind in _FUSED or kind is Kind.UPDATE else operands
-        threads = machine.speed_up(
-            max(map(size_of, (*written, *read)), default=0) // _ELEMENTS_PER_THREAD
-        )
+        largest = max(map(size_of, (*written, *read)), default=0)
+        threads = machine.speed_up(largest // _ELEMENTS_PER_THREAD)
         step.is_threaded |= threads > 1
         for name, amount in usage.items():
             step.alone[name] += amount
@@ -211,8 +207,6 @@ def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
     elif op.kind is Kind.RANDOM:
         yield from (("xla hash", 1), ("xla hashed word", size))
     elif op.kind in (Kind.LINEAR_ALGEBRA, Kind.ORDER, Kind.PRODUCT):
-        yield from (
-            ("xla library call", 1),
-            ("xla matrix", math.prod(shape_of(eqn.invars[0])[:-2])),
-        )
+        yield "xla library call", 1
+        yield "xla matrix", math.prod(shape_of(eqn.invars[0])[:-2])
         yield "xla inline multiply", (work_of(eqn) or NOTHING).flops

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def write(file: str, data: bytes) -> None:
-    """All or nothing, so that a failure leaves the old contents. Links and permissions are kept."""
+    """Replaces the file whole or not at all, and keeps its links and permissions."""
     if file == "-":
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()

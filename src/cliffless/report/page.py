@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cliffless.counting import units
-from cliffless.counting.text import printable, shortened
+from cliffless.counting.units import printable, shortened
 from cliffless.report import files, roofline
 from cliffless.report.document import STAGES
 from cliffless.report.excerpts import code_at

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cliffless.counting.text import printable
+from cliffless.counting.units import printable
 
 _PATIENCE_SECONDS, _REFRESH_SECONDS = 2.0, 0.1
 
@@ -31,7 +31,7 @@ class Progress:
 
 @contextlib.contextmanager
 def showing(activity: str, after: float | None = None) -> Iterator[None]:
-    """It writes only if standard error is a terminal, and the work takes `after` seconds."""
+    """Shows progress if standard error is a terminal and the work takes `after` seconds."""
     if not _is_a_terminal():
         yield
         return

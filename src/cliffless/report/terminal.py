@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cliffless.counting.text import aligned, printable, shortened
-from cliffless.counting.units import duration, ratio, size
+from cliffless.counting.units import aligned, duration, printable, ratio, shortened, size
 from cliffless.jaxpr.findings import Finding
 from cliffless.report.document import STAGES
 from cliffless.report.excerpts import code_at

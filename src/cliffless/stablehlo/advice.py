@@ -16,7 +16,7 @@ _LONG_SORT = 1024  # elements
 
 
 def is_worth_telling(op: Any, kind: str, platform: str) -> bool:
-    """A small sort is no cliff, and only a TPU makes a loop of a scatter of windows."""
+    """Whether it is a cliff: a small sort is none, nor a scatter of windows off a TPU."""
     if kind == "select":
         return max(op.operands[0].type.shape, default=0) >= _LONG_SORT
     return platform == "tpu" and max(op.operands[1].type.shape[:-1], default=1) > 1

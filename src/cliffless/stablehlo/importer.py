@@ -124,7 +124,7 @@ class Importer:
         self._traced: dict[Hashable, Jaxpr | None] = {}
 
     def function(self, name: str) -> Jaxpr:
-        """Raises `Declined` if it has to stay as it is."""
+        """The function as a jaxpr. Raises `Declined` if it has to stay as it is."""
         return self._function(name, 0).jaxpr
 
     def _function(self, name: str, depth: int) -> _Function:

@@ -29,7 +29,7 @@ class _Key:
 
 
 def sort(comparator: Jaxpr, attributes: Mapping[str, Any]) -> Function:
-    """Raises `Declined` if the order is not understood."""
+    """The sort as a JAX function. Raises `Declined` if its order is not understood."""
     if any(eqn.primitive is opaque_p or eqn.effects for eqn in comparator.eqns):
         raise Declined("order", _NOT_UNDERSTOOD)
     keys = _Reader(comparator).keys(comparator.outvars[0])

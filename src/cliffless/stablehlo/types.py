@@ -27,7 +27,7 @@ class Types:
         self._known: dict[Any, Any] = {}
 
     def aval(self, value: Any) -> Any:
-        """Raises `Declined` for a dynamic shape or a quantised type."""
+        """JAX's type for it. Raises `Declined` for a dynamic shape or a quantised type."""
         if (given := value.type) not in self._known:
             self._known[given] = self._converted(given)
         return self._known[given]

@@ -40,7 +40,7 @@ class RowScatter:
 
 
 def routine(scatter: RowScatter) -> Routine:
-    """An offset counts slots. One that is out of range drops its update."""
+    """The kernel for a scatter. An offset counts slots, and one out of range drops its update."""
     work = (scatter.updates + scatter.slots * scatter.fills) * scatter.run
     fresh = scatter.rows * scatter.slots * scatter.run * scatter.dtype.itemsize * scatter.fills
     emit, least = partial(_emit_rows, scatter=scatter), math.ceil(_ELEMENTS_PER_THREAD / work)

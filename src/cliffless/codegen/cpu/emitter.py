@@ -26,7 +26,7 @@ _CACHE_LINE_BYTES, _PREFETCH_DISTANCE_BYTES, _SMALLEST_PREFETCHED_BYTES = 64, 51
 
 
 def routine_of(plan: Schedule) -> Routine:
-    """Its results are the kernel's, and then the workspace if there is one."""
+    """The routine for a schedule. Its last result is the workspace, if there is one."""
     kernel = plan.kernel
     sizes = [b.bytes * (b.parts == 1) for b in kernel.outputs for _ in range(b.parts)]
     units = plan.shares, 1, 1
@@ -93,9 +93,7 @@ class _Thread:
         code, plan, (offsets, size) = self.code, self.plan, self.plan.workspace
         if size:
             memory = pointer_at(code, code.args[0], sum(buffer.parts for buffer in self.firsts))
-            self.pointers |= {
-                b: code.offset(memory, share * size + at) for b, at in offsets.items()
-            }
+            self.pointers |= {b: code.offset(memory, share * size + i) for b, i in offsets.items()}
         run = partial(self._visit, lambda group: group.run(plan.kernel.body))
         if plan.groups == 1:
             run(code.constant(0))

@@ -18,14 +18,14 @@ _CYCLES_BY_REACH = {2**19: 6.0, 2**15: 1.5, 0: 0.5}  # of a vector load, from ea
 
 
 class Load(NamedTuple):
-    """`usage` is in nominal cycles of each kind, and `code_size` counts vector operations."""
+    """What a group uses, in nominal cycles of each kind, and its code in vector operations."""
 
     usage: Usage
     code_size: float
 
 
 def load_of(body: Sequence[ir.Statement], group: Group, in_loop: bool = False) -> Load:
-    """Stages beside a loop only move its operands and results, which is counted as streaming."""
+    """The load of one group. Stages beside a loop only move data, which is counted apart."""
     usage, code_size = Usage(), 0.0
     has_loop = not all(isinstance(statement, ir.Stage) for statement in body)
     for statement in body:
@@ -33,9 +33,7 @@ def load_of(body: Sequence[ir.Statement], group: Group, in_loop: bool = False) -
             parts = [(_stage(statement, group), float(in_loop or not has_loop))]
         else:
             runs = ir.usual_runs(statement)
-            parts = [
-                (load_of(inner, group, in_loop=True), runs) for inner in ir.bodies_of(statement)
-            ]
+            parts = [(load_of(each, group, in_loop=True), runs) for each in ir.bodies_of(statement)]
         for part, runs in parts:
             usage, code_size = usage + part.usage * runs, code_size + part.code_size
     return Load(usage, code_size)
@@ -83,14 +81,8 @@ def _cycles(
     lanes = math.prod(count for axis, count in tile.vector.items() if axis in axes)
     if isinstance(statement, ir.Compute):
         width = tile.width if lanes > 1 else 1
-        kind = (
-            "maths call"
-            if _is_a_call(statement)
-            else "vector cycle"
-            if width > 1
-            else "scalar cycle"
-        )
-        kind = "function cycle" if kind == "vector cycle" and statement.op in MATHS else kind
+        kind = "function" if statement.op in MATHS else "vector"
+        kind = "maths call" if _is_a_call(statement) else f"{kind if width > 1 else 'scalar'} cycle"
         return f"kernel {kind}", copies * cycles_of(statement, width, tile.lanes_per_register)
     registers = math.ceil(lanes / tile.lanes_per_register)
     if not isinstance(statement, ir.Load | ir.Store):

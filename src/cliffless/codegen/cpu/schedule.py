@@ -36,7 +36,7 @@ _WAITING_BYTES = 16 * 1024  # of a share's states, to stay in the first-level ca
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """`stall` is by how much a group is too narrow to hide the latency of its operations."""
+    """A kernel in groups. `stall` is by how much they are too narrow to hide latency."""
 
     kernel: ir.Kernel
     group: Group
@@ -80,7 +80,7 @@ class Schedule:
 
     @cached_property
     def load(self) -> Load:
-        """Of one group."""
+        """What one group takes."""
         return load_of(self.kernel.body, self.group)
 
     @property

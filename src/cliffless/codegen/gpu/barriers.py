@@ -42,7 +42,7 @@ def unordered_outputs(kernel: ir.Kernel) -> set[ir.Buffer]:
 def with_barriers(
     body: Sequence[ir.Statement], spans: Mapping[ir.Buffer, Span]
 ) -> tuple[ir.Statement, ...]:
-    """`spans` has each buffer that one thread may write and another use."""
+    """The body with a barrier wherever a thread may use what another wrote to the `spans`."""
     return _Inserter(spans).sequence(body, _NOTHING)[0]
 
 

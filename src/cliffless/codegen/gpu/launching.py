@@ -17,7 +17,7 @@ _MOST_SPILLED_BYTES = 256  # a few spills stay in the first-level cache
 
 
 def assembled(layout: Layout, capability: int) -> tuple[Ptx, toolkit.Usage | None]:
-    """If the assembler's own unrolling makes it spill, it is asked not to unroll."""
+    """A layout's PTX, and what it uses. If unrolling makes it spill, it is not unrolled."""
     tried = []
     for each in (layout, replace(layout, keeps_loops=True)):
         ptx = compile_ptx(each, capability)
@@ -29,7 +29,7 @@ def assembled(layout: Layout, capability: int) -> tuple[Ptx, toolkit.Usage | Non
 
 
 def launch(layout: Layout, gpu: Gpu) -> Launch:
-    """XLA takes any text as PTX and fails only at the launch, so it is assembled here first."""
+    """A layout's launch. It is assembled here first, as XLA takes any text for PTX."""
     ptx, usage = assembled(layout, gpu.capability)
     if usage is not None and usage.spilled_bytes > _MOST_SPILLED_BYTES:
         raise Unfit("device_limit", "a step does not fit in the registers")

@@ -44,7 +44,7 @@ class Layout:
 
     @property
     def threads(self) -> int:
-        """In a block. Few lanes get small blocks, which spread over more multiprocessors."""
+        """The threads in a block. Few lanes get small blocks, to reach more multiprocessors."""
         if self.team > 1:
             return self.team
         return WARP if self.lanes <= 256 * WARP else 4 * WARP
@@ -62,12 +62,12 @@ class Layout:
         return len(self.kernel.inputs) + len(self.kernel.outputs) + bool(self.spilled_bytes)
 
     def is_dealt_out(self, stage: ir.Stage) -> bool:
-        """Otherwise every thread of the team runs all of it."""
+        """Whether the team shares out its positions. Otherwise every thread runs them all."""
         stores = (s for s in ir.walk(stage.body) if isinstance(s, ir.Store))
         return self.team > 1 and not all(store.buffer in self.private for store in stores)
 
     def is_unrolled(self, loop: ir.Loop) -> bool:
-        """An array stays in registers only if all its addresses are constants."""
+        """Whether to write it out, so that an array's addresses are constants."""
         inner = list(ir.walk(loop.body))
         if loop.counter.extent > _MOST_UNROLLED_POSITIONS or any(
             isinstance(s, ir.Stage) for s in inner

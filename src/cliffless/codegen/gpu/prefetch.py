@@ -29,7 +29,7 @@ class Stream:
 
 
 def streams_of(loop: ir.Loop, kernel: ir.Kernel) -> list[Stream]:
-    """Those that a sum runs through first, since it would wait again and again. Then by size."""
+    """The sequences to load ahead: first those that a sum runs through, and then by size."""
     outer, found = {loop.counter, *kernel.lanes}, defaultdict(list)
     for load in ir.walk(loop.body):
         if (

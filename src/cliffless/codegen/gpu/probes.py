@@ -106,13 +106,7 @@ def _kernel(
     translation = translate(region, body, Lanes(body), strict=False)
     layout = pick(layouts(translation.kernel), key=lambda each: each.team)
     launch = functools.partial(launching.launch, layout, gpu)
-    plan = Plan(
-        translation.operands,
-        loop.outvars,
-        layout.kernel.aliases,
-        launch,
-        "",
-        layout.workspace_bytes,
-    )
+    aliases, scratch = layout.kernel.aliases, layout.workspace_bytes
+    plan = Plan(translation.operands, loop.outvars, aliases, launch, "", scratch)
     program = jaxprs.new_jaxpr(traced.invars, traced.outvars, [plan.call(like=loop)])
     return lambda state, rows: jaxprs.evaluate(program, [*state, rows])

@@ -140,9 +140,7 @@ def _target_machine(architecture: Architecture) -> Any:
 def _library() -> bytes:
     """With a linkage that makes the linker take only what is called."""
     if (path := toolkit.libdevice()) is None:
-        raise Declined(
-            "toolchain", "NVIDIA's libdevice.10.bc was not found; set CUDA_HOME to a CUDA toolkit"
-        )
+        raise Declined("toolchain", "NVIDIA's libdevice.10.bc was not found; set CUDA_HOME")
     with (
         binding.create_context() as context,
         binding.parse_bitcode(path.read_bytes(), context) as module,

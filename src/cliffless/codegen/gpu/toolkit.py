@@ -48,7 +48,7 @@ def ptxas() -> Path | None:
 
 @functools.lru_cache(maxsize=64)
 def assemble(ptx: str, capability: int) -> Usage | None:
-    """None without an assembler. Raises `RuntimeError` with its message if it refuses the PTX."""
+    """What the PTX uses, if there is an assembler. Raises `RuntimeError` if that refuses it."""
     if (assembler := ptxas()) is None:
         return None
     with tempfile.TemporaryDirectory(prefix="cliffless-") as folder:

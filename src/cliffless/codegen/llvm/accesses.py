@@ -28,7 +28,7 @@ class Access:
     whole: int | None = None
 
     def load(self) -> Vector:
-        """A scalar if all lanes are at one address."""
+        """Loads the vector, or a scalar if all lanes are at one address."""
         code, offsets = self.code, self.offsets
         if self.computed is not None:
             return code.pack([code.load(self._lane(i), self.dtype) for i in range(len(offsets))])

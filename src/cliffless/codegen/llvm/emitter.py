@@ -18,7 +18,7 @@ Copy = Mapping[ir.Axis, int]
 
 
 class GroupEmitter:
-    """`starts` has the position of the group's first lane. `local` buffers are on the stack."""
+    """Emits statements for the group whose first lane is at `starts`."""
 
     def __init__(
         self,
@@ -56,13 +56,13 @@ class GroupEmitter:
         """Called before each access, for a target to prefetch."""
 
     def barrier(self) -> None:
-        """One thread runs a group, so it has none to wait for."""
+        """Waits for the group's other threads, of which a CPU has none."""
 
     def is_unrolled(self, loop: ir.Loop) -> bool:
         return loop.unrolled
 
     def steps_per_trip(self, loop: ir.Loop) -> int:
-        """Of a loop that is not unrolled. It divides the loop's steps."""
+        """The steps that one trip of a rolled loop takes. It divides the loop's length."""
         return 1
 
     def repeat(
@@ -137,7 +137,7 @@ class GroupEmitter:
 
 
 class TileEmitter:
-    """A value is a scalar, or as wide as the tile's vector, for each copy that it differs in."""
+    """Emits one tile. A value is a scalar or a vector, for each copy that it differs in."""
 
     def __init__(self, outer: GroupEmitter, tile: Tile) -> None:
         self._outer, self._code, self._tile = outer, outer.code, tile

@@ -32,7 +32,7 @@ class Group:
         return buffer.bytes * self.scale(buffer)
 
     def scale(self, buffer: ir.Buffer) -> int:
-        """Scratch memory holds each element for all of the group's lanes side by side."""
+        """The lanes that scratch memory holds side by side for each element."""
         return self.padded if self.lane in (buffer.lanes or ()) else 1
 
 
@@ -114,7 +114,7 @@ def tile_of(stage: ir.Stage, group: Group) -> Tile:
 
 
 def nearly_dividing(extent: int, most: int) -> int:
-    """A remainder needs code of its own."""
+    """A size near `most` that divides the extent, as a remainder needs code of its own."""
     return next((n for n in range(most, most // 2, -1) if extent % n == 0), most)
 
 

@@ -22,7 +22,7 @@ _LANES_OUT_OF_LINE = 4
 
 @functools.cache  # a type remembers its text
 def register_type(dtype: np.dtype, width: int) -> llvm.Type:
-    """A bfloat16 is held as the float32 of the same value, and a boolean as one bit."""
+    """Its LLVM type. A bfloat16 is held as a float32, and a boolean as one bit."""
     if dtype in FLOATS:
         element = llvm.DoubleType() if dtype == FLOAT64 else llvm.FloatType()
     else:
@@ -35,7 +35,7 @@ def unsigned(bits: int) -> np.dtype:
 
 
 def power_of_two(count: int) -> int:
-    """The least that is at least `count`.
+    """The least power of two that is at least `count`.
 
     Between basic blocks, LLVM keeps a vector of any other length as scalars, unless it fits in
     one register.
@@ -117,7 +117,7 @@ class Code:
         return slot
 
     def keep_in_memory(self, slot: llvm.Value) -> None:
-        """LLVM would take an array that is used in unequal pieces apart, element by element."""
+        """Stops LLVM from taking apart an array that is used in unequal pieces."""
         self._entry.asm(llvm.FunctionType(VOID, [POINTER]), "", "r", [slot], side_effect=True)
 
     def offset(self, pointer: llvm.Value, offset: "Vector | int", itemsize: int = 1) -> llvm.Value:
@@ -437,7 +437,7 @@ class Vector:
         return self.code.update(rare.any(), lambda: rare.select(instead(), self), self)
 
     def at_most(self, limit: "Vector | Number") -> "Vector":
-        """A NaN passes through, and the whole is one instruction."""
+        """The minimum, in one instruction. A NaN passes through."""
         return (self > limit).select(limit, self)
 
     def at_least(self, limit: "Vector | Number") -> "Vector":

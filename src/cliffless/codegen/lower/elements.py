@@ -112,9 +112,8 @@ class Elements(abc.ABC):
         if name in VIEWS:
             return (yield operand, views.operand_index(eqn, output, index))
         if name == "dynamic_slice":
-            return (
-                yield operand, (yield from self.moved(index, eqn.invars[1:], operand, output, True))
-            )
+            moved = yield from self.moved(index, eqn.invars[1:], operand, output, is_read=True)
+            return (yield operand, moved)
         if name == "gather":
             return (yield from self._gathered(eqn, index))
         if name == "iota":
@@ -177,7 +176,7 @@ class Elements(abc.ABC):
         return tuple(moved)
 
     def clamped(self, start: Operand, last: int, is_read: bool = False) -> Affine:
-        """Every computed address comes from here, so that none can leave its array."""
+        """A start within 0 to `last`. All computed addresses come from here, to stay in bounds."""
         counted = self._counted.get(start)
         if counted is not None and min(counted.bounds()) >= 0 and max(counted.bounds()) <= last:
             return counted
@@ -210,11 +209,8 @@ class Elements(abc.ABC):
         if op == "select" and test is not None and test.op == "is_finite":
             op = "select_likely"  # as in `logsumexp`, where a branch keeps it off the critical path
         # As text, so that 0.0 differs from -0.0.
-        key = (
-            op,
-            dtype,
-            *(x if isinstance(x, Value) else (x.dtype, repr(x.number)) for x in operands),
-        )
+        keys = (x if isinstance(x, Value) else (x.dtype, repr(x.number)) for x in operands)
+        key = op, dtype, *keys
         if key not in self._computed:
             statement = ir.Compute(Value(dtype), op, tuple(operands))
             self._definitions[statement.result] = statement

@@ -92,7 +92,7 @@ class Scalars:
         return x if x.dtype == dtype else self._compute("convert", dtype, [x])
 
     def convert_as_written(self, x: Any, dtype: np.dtype) -> Item:
-        """Widening a bfloat16 result to float32 skips its rounding, as it does in XLA."""
+        """Converts. Widening a bfloat16 result to float32 skips its rounding, as in XLA."""
         return self.convert(self._unrounded.get(x, x) if dtype == FLOAT32 else x, dtype)
 
     def bitcast(self, x: Item, dtype: np.dtype) -> Operand:

@@ -15,7 +15,7 @@ _FEWEST_FUSED_TERMS = 64  # fewer are computed faster as one vector than term by
 
 
 def stored_in(body: Body, lanes: Lanes) -> set[Var]:
-    """An array is stored if computing it on demand would do the work more than once."""
+    """The arrays to store: those that would otherwise be computed more than once."""
 
     def size(var: Atom) -> int:
         return math.prod(lanes.own_shape(var))

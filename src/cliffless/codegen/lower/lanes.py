@@ -52,12 +52,8 @@ class Lanes:
         if not at_most_one and any(size_of(var) > 1 for var in (*loop.carries, *loop.body.results)):
             self._anywhere = set() if sharded else _from_operands_alone(body, loop)
             self._find_lanes(body, loop)
-        sources = {
-            var: node.invars
-            for node in (*body.nodes, *loop.body.nodes)
-            if is_on_demand(node)
-            for var in node.outvars
-        }
+        lazy = filter(is_on_demand, (*body.nodes, *loop.body.nodes))
+        sources = {var: node.invars for node in lazy for var in node.outvars}
         for atom in self._cut:  # it grows meanwhile
             if isinstance(atom, Var) and size_of(atom) > 1 and atom not in self.recomputed:
                 self.recomputed.add(atom)
@@ -84,17 +80,16 @@ class Lanes:
     def of(self, atom: Atom) -> tuple[Axis | None, ...]:
         """For each of its axes, the lane axis that it is."""
         axes = range(len(shape_of(atom)))
-        return tuple(
-            self._lanes.get(self._class_of(atom, a)) if self._lanes else None for a in axes
-        )
+        if not self._lanes:
+            return (None,) * len(axes)
+        return tuple(self._lanes.get(self._class_of(atom, axis)) for axis in axes)
 
     def own_shape(self, atom: Atom) -> tuple[int, ...]:
-        """Of one lane's part."""
+        """The shape of one lane's part."""
+        shape = shape_of(atom)
         if not self._lanes:
-            return shape_of(atom)
-        return tuple(
-            1 if lane else n for lane, n in zip(self.of(atom), shape_of(atom), strict=True)
-        )
+            return shape
+        return tuple(1 if lane else n for n, lane in zip(shape, self.of(atom), strict=True))
 
     def _class_of(self, atom: Atom, axis: int) -> object:
         return self._find((identity_of(atom), axis))
@@ -113,7 +108,6 @@ class Lanes:
         source: Atom,
         result: Atom,
         pairs: Pairs,
-        *,
         spreads: bool = False,
         is_lookup: bool = False,
     ) -> None:
@@ -163,13 +157,7 @@ class Lanes:
         else:
             for result in node.outvars:
                 for operand, kept, _, spreads in links(node, result):
-                    self._link(
-                        node.invars[operand],
-                        result,
-                        kept.items(),
-                        spreads=spreads,
-                        is_lookup=_is_a_cut(node),
-                    )
+                    self._link(node.invars[operand], result, kept.items(), spreads, _is_a_cut(node))
 
 
 def _is_a_cut(node: Node) -> bool:
@@ -185,9 +173,8 @@ def _from_operands_alone(body: Body, loop: Loop) -> set[Var]:
     if loop.test is not None or not all(isinstance(node, Eqn) for node in nodes):
         return set()
     stored = {*variables(loop.body.results), *(eqn.outvars[0] for eqn in body.laid_out)}
-    stored.update(
-        variables(n.invars[0] for n in nodes if name_of(n) == "reshape" and not is_on_demand(n))
-    )
+    relabelled = (node for node in nodes if name_of(node) == "reshape" and not is_on_demand(node))
+    stored.update(variables(node.invars[0] for node in relabelled))
     found, sequences = set(body.outer()) - stored, dict(zip(loop.rows, loop.sequences, strict=True))
     for node in nodes:
         rows = (var for var in variables(node.invars) if var in sequences and var not in stored)

@@ -40,11 +40,11 @@ class Memory:
 
     @property
     def buffers(self) -> tuple[ir.Buffer, ...]:
-        """Of the operands."""
+        """The operands' buffers."""
         return tuple(place.buffer for _, place in self._inputs.values())
 
     def place_of(self, atom: Atom) -> Place | None:
-        """None for an array that is computed on demand. One that is not known is an operand."""
+        """Where it is, or None if it is computed on demand. An unknown array is an operand."""
         key = identity_of(atom)
         if key in self._places:
             return self._places[key]
@@ -73,7 +73,7 @@ class Memory:
 
     @contextlib.contextmanager
     def inner_body(self, owned: Iterable[Place]) -> Iterator[list[ir.Statement]]:
-        """What is stored inside may not have run afterwards, so it is forgotten."""
+        """Collects a body's statements. What it stores is forgotten, as it may not run."""
         outer = self.statements, self._places, self._owned, self.ranges
         self.statements, self._places, self.ranges = [], dict(self._places), dict(self.ranges)
         self._owned = {place.buffer: place for place in owned}
@@ -92,7 +92,7 @@ class Memory:
         return place
 
     def save(self, atom: Atom) -> Place:
-        """From here on, the array is read from a copy."""
+        """Copies the array, which is read from the copy from here on."""
         assert identity_of(atom) not in self.lanes.recomputed, atom
         self.bind(atom, place := self.copy(atom))
         return place
@@ -117,7 +117,7 @@ class Memory:
             self.statements.append(writer.finish())
 
     def write_all(self, assignments: Iterable[tuple[Place, Atom]]) -> None:
-        """As if every array were read before any is written."""
+        """Writes the arrays as if every one were read before any is written."""
         pending = [(place, atom) for place, atom in assignments if self.place_of(atom) != place]
         if len(pending) > 1 and all(self.size(atom) == 1 for _, atom in pending):
             self._write_scalars(pending)

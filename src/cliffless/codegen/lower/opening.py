@@ -54,11 +54,7 @@ def opened(
     body = Body(opener.nodes, [value_of(result.value) for result in region.results])
     if (loop := body.loop) is not None and loop.test is None:
         pairs = zip(loop.rows, map(identity_of, loop.sequences), strict=True)
-        loop.ramps = {
-            row: ramp
-            for row, key in pairs
-            if isinstance(key, Var) and (ramp := region.ramps.get(key))
-        }
+        loop.ramps = {row: region.ramps[x] for row, x in pairs if x in region.ramps}
         if not set(loop.outvars) <= set(variables(body.results)):
             loop.keep(set(variables(body.results)))
     return body, opener.expanded
@@ -102,9 +98,7 @@ class _Opener:
             called := params["call"] if name == "custom_vmap_call" else called_jaxpr(eqn)
         ) is not None:
             if type(tag := params.get("name")) is Tag and "kernel" in tag.rewriter.disabled:
-                raise Declined(
-                    "disabled", "the body calls a function for which the pass is disabled"
-                )
+                raise Declined("disabled", "the body calls a function that disables the pass")
             return self._inline(called, operands)
         if name == "custom_linear_solve":
             return self._inline(*jaxprs.solver_of(eqn.replace(invars=list(operands))))
@@ -126,10 +120,7 @@ class _Opener:
             self._append(self._scan(Scan(new)) if name == "scan" else self._while(new))
         elif op_of(eqn).kind is Kind.UPDATE:
             if name == "scatter" and params["update_jaxpr"] is not None:
-                raise Declined(
-                    "parameter",
-                    "a scatter applies a function of its own; use `set`, `add` or the like",
-                )
+                raise Declined("parameter", "a scatter applies a function; use `set` or `add`")
             self._append(Update(new, operands[0], results, op_of(eqn).combine))
         elif name not in LOWERED:
             raise _unsupported(eqn)
@@ -174,9 +165,7 @@ class _Opener:
 
     def _expand(self, eqn: Eqn, operands: Sequence[Atom]) -> list[Atom]:
         if "small_ops" in self._context.disabled:
-            raise Declined(
-                "disabled", f"`{eqn.primitive.name}` needs the pass `small_ops`, which is disabled"
-            )
+            raise Declined("disabled", f"`{eqn.primitive.name}` needs `small_ops`, which is off")
         self.expanded += [] if self._depth else [eqn]
         self._depth += 1
         results = self._inline(expansion(eqn), operands)
@@ -213,17 +202,8 @@ class _Opener:
         invariants, initial, sequences = scan.split_inputs(scan.eqn.invars)
         _, carries, rows = scan.split_inputs([Var(var.aval) for var in scan.body.invars])
         body = self._body(scan.body, [*invariants, *carries, *rows])
-        return Loop(
-            body,
-            [*carries],
-            [*initial],
-            scan.eqn.outvars,
-            None,
-            [*rows],
-            [*sequences],
-            scan.length,
-            scan.reverse,
-        )
+        steps = [*rows], [*sequences], scan.length, scan.reverse
+        return Loop(body, [*carries], [*initial], scan.eqn.outvars, None, *steps)
 
     def _while(self, eqn: Eqn) -> Loop:
         tests, steps = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]

@@ -40,7 +40,7 @@ def strides_of(shape: Shape, scale: int = 1) -> Shape:
 
 @dataclass(frozen=True)
 class Place:
-    """`scalars` has the offset of each scalar of an element.
+    """An array in a buffer. `scalars` has the offset of each scalar of an element.
 
     `part` is None for an array whose rows are the parts of the buffer.
     """
@@ -63,7 +63,7 @@ class Place:
 
     @classmethod
     def scratch(cls, atom: Atom, lanes: Lanes) -> "Place":
-        """A pair's parts lie apart, so that each is a plain vector."""
+        """A new place for a lane's part. A pair's parts lie apart, so each is a plain vector."""
         (dtype, count), shape = scalars_in(atom), lanes.own_shape(atom)
         size, axes = math.prod(shape), tuple(filter(None, lanes.of(atom)))
         buffer = ir.Buffer(dtype, count * size, lanes=axes)

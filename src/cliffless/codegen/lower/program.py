@@ -12,7 +12,7 @@ from cliffless.jaxpr.ops import Kind, axis_map, op_of
 
 @dataclass(eq=False)
 class Body:
-    """`laid_out` are transposes that have to be stored, for a product to read along rows."""
+    """Nodes and their results. `laid_out` are transposes to store, for a product to read."""
 
     nodes: list["Node"]
     results: list[Atom]

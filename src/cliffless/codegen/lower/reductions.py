@@ -169,7 +169,7 @@ def product(memory: Memory, eqn: Eqn) -> None:
 
 
 def search(memory: Memory, eqn: Eqn) -> None:
-    """The first NaN wins, and otherwise the first of the best."""
+    """Writes an argmax or argmin. The first NaN wins, and otherwise the first of the best."""
     (operand,), (result,), axes = eqn.invars, eqn.outvars, eqn.params["axes"]
     place, dtype = memory.allocate(result), aval_of(result).dtype
     with memory.stage() as writer:

@@ -17,7 +17,7 @@ MOST_UNROLLED_TERMS = 8
 
 
 class StageWriter(Elements):
-    """Each statement goes in the outermost of the stage's inner loops that it can."""
+    """Writes a stage, with each statement in the outermost inner loop that it can be."""
 
     def __init__(self, arrays: Arrays) -> None:
         super().__init__(arrays)

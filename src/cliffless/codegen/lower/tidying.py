@@ -19,7 +19,7 @@ _LONG_ROW, _VECTORISED_ROW = 128, 16
 
 
 def tidied(body: Body, platform: str, changing: set[Var] | None = None) -> Body:
-    """Inner bodies first, since what leaves a loop may leave the one around it too.
+    """Hoists invariants, lays out factors and narrows updates, in inner bodies first.
 
     `changing` are the values that differ between the steps of the loops around the body.
     """

@@ -61,7 +61,7 @@ def translate(region: Region, body: Body, lanes: Lanes, strict: bool) -> Transla
 
 
 def translations(region: Region, body: Body, strict: bool) -> Iterator[Translation]:
-    """With the lanes apart, and as one lane unless that has nothing to gain."""
+    """The kernel with its lanes apart, and as one lane unless that has nothing to gain."""
     if (lanes := Lanes(body)).axes:
         yield translate(region, body, lanes, strict)
         computed = (node for node in every_node(body.nodes) if kind_of(node) is not Kind.VIEW)
@@ -160,11 +160,8 @@ class _Translator:
             source = memory.lazy[source].invars[0]
         place, most = memory.place_of(source), _MOST_IN_REGISTERS if source is invariant else 1
         is_operand = place is not None and place.buffer.lanes is None
-        return (
-            is_operand
-            and memory.size(invariant) <= most
-            and invariant not in memory.lanes.recomputed
-        )
+        is_small = memory.size(invariant) <= most
+        return is_operand and is_small and invariant not in memory.lanes.recomputed
 
     def _carry_place(self, initial: Atom, final: Var, needed: Sequence[Atom]) -> Place:
         """A large carry of the outermost loop lives in its result, if lanes do not share it."""
@@ -184,10 +181,7 @@ class _Translator:
     def _any(self, flags: Atom) -> ir.Buffer:
         """A buffer that says whether any of this lane's flags is set."""
         memory = self._memory
-        lanes, shape = (
-            tuple(filter(None, memory.lanes.of(flags))),
-            memory.lanes.own_shape(flags),
-        )
+        lanes, shape = tuple(filter(None, memory.lanes.of(flags))), memory.lanes.own_shape(flags)
         place = Place(ir.Buffer(ir.BOOL, 1, lanes=lanes), (), (0,))
         with memory.stage() as writer:
 

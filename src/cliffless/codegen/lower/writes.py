@@ -62,7 +62,7 @@ def relabel(memory: Memory, reshape: Eqn) -> None:
 
 
 def update(memory: Memory, node: Update, needed: Sequence[Atom]) -> None:
-    """A scatter takes its windows in order."""
+    """Writes an update in place. A scatter takes its windows in order."""
     eqn, place = node.eqn, memory.claim(node.target, [*needed, *node.invars[1:]])
     access = None if eqn.primitive.name == "dynamic_update_slice" else indexing_of(eqn)
     data, in_turn = eqn.invars[1 if access is None else 2], {}

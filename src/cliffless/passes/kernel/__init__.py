@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cliffless.codegen.region import Neighbourhood
-from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, inside_shard_map, with_eqns, with_jaxpr_swapped
+from cliffless.compat import jaxprs
+from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, with_eqns, with_replaced
 from cliffless.counting.kernels import with_own_cost
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import live_eqns
@@ -70,7 +71,7 @@ def _run_on_one_device(
         findings += [small_ops.finding_for(plan.expanded, source)] if plan.expanded else []
     if not calls and not unrolled:
         return jaxpr, findings
-    jaxpr = with_eqns(jaxpr, [new for eqn in jaxpr.eqns for new in parts.get(eqn, [eqn])])
+    jaxpr = with_replaced(jaxpr, parts)
     # A transpose or unstack whose results a kernel now writes has to go.
     written = {var for call in calls.values() for var in call.outvars}
     eqns: list[Eqn] = []
@@ -104,15 +105,10 @@ def _run_per_shard(jaxpr: Jaxpr, loops: list[Eqn], context: Context) -> tuple[Ja
         replaced[loop] = [mapped if eqn is form.mapped else eqn for eqn in form.eqns]
         placed |= form.placements
         splits = Splits(jaxpr, context.split_axes, placed)
-        findings.append(
-            Finding("kernel", True, source, f"on each of {form.shards} shards, {detail}")
-        )
+        detail = f"on each of {form.shards} shards, {detail}"
+        findings.append(Finding("kernel", True, source, detail))
         findings += [small_ops.finding_for(form.expanded, source)] if form.expanded else []
-    if not replaced:
-        return jaxpr, findings
-    return with_eqns(
-        jaxpr, [new for eqn in jaxpr.eqns for new in replaced.get(eqn, [eqn])]
-    ), findings
+    return with_replaced(jaxpr, replaced), findings
 
 
 def _with_kernel(mapped: Eqn, context: Context) -> tuple[Eqn, str]:
@@ -120,11 +116,11 @@ def _with_kernel(mapped: Eqn, context: Context) -> tuple[Eqn, str]:
     body = mapped.params["jaxpr"]
     for eqn in body.eqns:
         eqn.source_info = mapped.source_info
-    with inside_shard_map(mapped):
+    with jaxprs.inside_shard_map(mapped):
         rewritten, (finding, *_) = run(body, context)
     if finding.cause:
         raise Declined(finding.cause, finding.detail)
-    return with_jaxpr_swapped(mapped, body, rewritten), finding.detail
+    return jaxprs.with_jaxpr_swapped(mapped, body, rewritten), finding.detail
 
 
 def _with_costs(jaxpr: Jaxpr, calls: dict[Eqn, Eqn], live: set[Eqn]) -> dict[Eqn, Eqn]:

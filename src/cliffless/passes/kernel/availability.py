@@ -11,21 +11,17 @@ from cliffless.passes.forms import FEWEST_STEPS
 
 
 def check_kernels_can_run(context: Context) -> None:
-    """Raises `Declined` with the reason why not."""
+    """Raises `Declined` if no kernel can run in this context."""
     if "kernel" in context.disabled:
         raise Declined("disabled", "the pass is disabled")
     if context.portable:
-        raise Declined(
-            "portable", "the output has to be portable, and a kernel runs only in this process"
-        )
+        raise Declined("portable", "the output has to be portable, and a kernel is not")
     if context.platform == "cpu":
         check_loading(host())
     elif context.gpu is None:
         raise Declined("platform", f"there are no kernels for this {context.platform.upper()}")
     elif context.gpu.capability < OLDEST_CAPABILITY:
-        raise Declined(
-            "platform", f"kernels need compute capability {OLDEST_CAPABILITY / 10} or later"
-        )
+        raise Declined("platform", f"kernels need compute capability {OLDEST_CAPABILITY / 10}")
     else:
         check_llvm_loaded()
 
@@ -33,13 +29,9 @@ def check_kernels_can_run(context: Context) -> None:
 def check_may_be_a_kernel(loop: Eqn, context: Context) -> None:
     check_kernels_can_run(context)
     if context.partitioned:
-        raise Declined(
-            "sharding", "the program is sharded, and XLA would gather a kernel's operands"
-        )
+        raise Declined("sharding", "the program is sharded, and a kernel would gather it")
     if loop.effects:
-        raise Declined(
-            "effect", "the body has side effects; move callbacks, Refs or collectives out of it"
-        )
+        raise Declined("effect", "the body has side effects; move callbacks, Refs or collectives")
     if loop.params.get("length", FEWEST_STEPS) < FEWEST_STEPS:
         raise Declined("too_small", f"the loop has fewer than {FEWEST_STEPS} steps")
 

@@ -33,7 +33,6 @@ from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
 from cliffless.counting.model.trips import most_trips
 from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
 from cliffless.jaxpr.context import Context
-from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.findings import Declined
 from cliffless.jaxpr.ops import MATHS
 from cliffless.jaxpr.primitives import sides_of
@@ -45,7 +44,7 @@ from cliffless.perf.choice import Candidate, Estimate
 from cliffless.perf.effort import is_elementwise
 from cliffless.perf.machine import ASSUMED_TRIPS, Machine, Usage, machine_for
 
-_TOO_SHORT = "the loop is short, and a call would slow the loop around it"
+_too_short = partial(Declined, "too_small", "it is short, and a call slows the loop around it")
 _STEPS_OF_AN_INNER_WHILE = 4  # it is often over at once, as those of NUTS's tree building are
 _LARGE_MATRIX_BYTES, _LARGE_SIDE, _LARGE_MULTIPLIES = 2**19, 64, 2**20
 _MOST_SHAPES = 16
@@ -63,11 +62,11 @@ class Options(NamedTuple):
 
 
 def plan_cpu_kernels(loop: Eqn, around: Neighbourhood, context: Context) -> Replacement:
-    """Raises `Declined` with the precondition that does not hold. Compiles nothing."""
+    """Plans the loop's kernels without compiling them, or raises `Declined`."""
     check_may_be_a_kernel(loop, context)
     is_inner_while = context.in_loop and loop.primitive.name == "while"
     if is_inner_while and most_trips(loop) in (0, 1):
-        raise Declined("too_small", _TOO_SHORT)
+        raise _too_short()
     machine = machine_for("cpu", host().vector_bytes)
     whole, step = options_for(loop, around, context, machine), xla.step_of(loop, machine)
     share = _STEPS_OF_AN_INNER_WHILE / ASSUMED_TRIPS if is_inner_while else 1
@@ -78,11 +77,7 @@ def plan_cpu_kernels(loop: Eqn, around: Neighbourhood, context: Context) -> Repl
         for each in options.schedules:
             seconds = share * machine.seconds(usage_of(options, each))
             estimate = Estimate(seconds + toll, each.compile_seconds, kept + each.workspace_bytes)
-            reason = (
-                Declined("too_small", _TOO_SHORT)
-                if toll > seconds
-                else _why_slower(options, each, step)
-            )
+            reason = _too_short() if toll > seconds else _why_slower(options, each, step)
             yield Candidate("kernel", estimate, partial(plan_of, options, each, context), reason)
 
     offers = {loop: list(offered(whole))}
@@ -108,13 +103,10 @@ def supports(loop: Eqn, context: Context) -> bool:
 
 def kernel_for(scan: Scan, context: Context) -> float | None:
     """The run time of the kernel that the scan would get by itself, if it would get one."""
-    alone = jaxprs.new_jaxpr(
-        list(dict.fromkeys(variables(scan.eqn.invars))), scan.eqn.outvars, [scan.eqn]
-    )
+    around = Neighbourhood(jaxprs.alone(scan.eqn), replace(context, donated=frozenset()))
     with contextlib.suppress(Declined):
         if context.platform == "cpu":
-            context = replace(context, donated=frozenset())
-            plans = plan_cpu_kernels(scan.eqn, Neighbourhood(alone, context), context).plans
+            _, plans = plan_cpu_kernels(scan.eqn, around, context)
             return sum(each.seconds for each in plans.values())
     return None
 
@@ -174,9 +166,7 @@ def _why_slower(options: Options, schedule: Schedule, step: xla.Step) -> Decline
         worst = max(calls, key=lambda n: (name_of(n) in LIBRARY_FUNCTIONS, size_of(n.outvars[0])))
         return Declined("slow_function", f"XLA computes `{name_of(worst)}` faster here")
     if step.is_threaded and not step.is_one_function:
-        return Declined(
-            "large_step", "the steps are large, and XLA can spread each over its threads"
-        )
+        return Declined("large_step", "the steps are large, and XLA spreads each over its threads")
     return Declined("slower", "XLA's own loop is expected to be faster")
 
 

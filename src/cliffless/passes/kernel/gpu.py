@@ -45,7 +45,7 @@ _LARGE_STEPS = "the steps are large, and XLA can spread each over the whole GPU"
 
 
 def plan_gpu_kernels(loop: Eqn, around: Neighbourhood, context: Context) -> Replacement:
-    """Raises `Declined` with the precondition that does not hold."""
+    """Plans and assembles the loop's kernels, or raises `Declined`."""
     check_may_be_a_kernel(loop, context)
     machine = machine_for("gpu")
 
@@ -115,7 +115,7 @@ def offered(
 
 
 def within_limits(fitting: list[Layout]) -> list[Layout]:
-    """Raises `Declined` with the limit that the last of them were over."""
+    """The layouts that a device can run. Raises `Declined` with the last one's limit."""
     for holds, otherwise in (
         (lambda _: True, "a step's scalars do not fit in the registers"),
         (lambda each: each.arguments <= MOST_ARGUMENTS, "the kernel would have too many arguments"),

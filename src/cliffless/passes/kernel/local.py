@@ -19,7 +19,7 @@ _Values = dict[Var, Any]
 
 
 class LocalProgram:
-    """To be made and run inside the `shard_map` that splits these lanes."""
+    """Traces a body on one shard. It is made and run inside the `shard_map`."""
 
     def __init__(self, lanes: Lanes, by_lane: Mapping[Axis, Split]) -> None:
         self._lanes, self._by_lane = lanes, by_lane

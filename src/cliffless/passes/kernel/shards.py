@@ -48,7 +48,7 @@ class PerShard:
 
 
 def per_shard(loop: Eqn, around: Neighbourhood, splits: Splits, context: Context) -> PerShard:
-    """Raises `Declined` with the precondition that does not hold."""
+    """The loop inside a `shard_map` over its sharded lanes, or raises `Declined`."""
 
     def placement_of(atom: Atom) -> Placement:
         return unknown_split(atom) if has_explicit_axes(atom) else splits.placement(atom)
@@ -57,9 +57,7 @@ def per_shard(loop: Eqn, around: Neighbourhood, splits: Splits, context: Context
     try:
         body, expanded = opened(around.alone(loop), context)
     except jaxprs.ShardingTypeError as error:
-        raise Declined(
-            "sharding", f"the body has a sharded type that kernels lack; {_USE_SHARD_MAP}"
-        ) from error
+        raise Declined("sharding", f"kernels lack a sharded type; {_USE_SHARD_MAP}") from error
     lanes, inputs = Lanes(body, sharded=True), body.outer()
     by_lane = _split_lanes(lanes, {var: placement_of(var) for var in inputs}, mesh)
     names = {name for split in by_lane.values() for name in split.names}
@@ -77,9 +75,7 @@ def per_shard(loop: Eqn, around: Neighbourhood, splits: Splits, context: Context
 
     placements = dict(zip(loop.outvars, map(placed, body.results), strict=True))
     if mesh.explicit_axes and any(unknown_split(var) != each for var, each in placements.items()):
-        raise Declined(
-            "sharding", "a result is sharded otherwise than the lanes that it comes from"
-        )
+        raise Declined("sharding", "a result is sharded otherwise than its lanes are")
 
     def specs(atoms: Sequence[Atom]) -> tuple[PartitionSpec, ...]:
         return tuple(PartitionSpec(*(s and s.names for s in placed(atom))) for atom in atoms)
@@ -116,9 +112,7 @@ def _mesh_of(loop: Eqn, splits: Sequence[Split]) -> Any:
     (mesh,) = meshes
     is_partly_manual = any(aval_of(var).sharding.mesh.manual_axes for var in loop.outvars)
     if is_partly_manual or (mesh.auto_axes and mesh.explicit_axes):
-        raise Declined(
-            "sharding", f"the program is sharded over a mix of kinds of axes; {_USE_SHARD_MAP}"
-        )
+        raise Declined("sharding", f"the mesh mixes kinds of axes; {_USE_SHARD_MAP}")
     return mesh
 
 

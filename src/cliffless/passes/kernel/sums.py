@@ -61,7 +61,7 @@ class Step:
         self._follow(self.eqns)
 
     def sum_of(self, carry: Var, free_rows: Collection[Var]) -> Sum:
-        """It is cut where a value could take the place of one of the `free_rows`, if it can be."""
+        """A carry's sum, cut if possible where a value can replace one of the `free_rows`."""
         eqns = live_eqns(self.eqns, [self.following[carry]])
         in_turn = self._in_turn(carry, eqns)
         defined = {carry, *producers(in_turn)}

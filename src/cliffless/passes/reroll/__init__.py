@@ -57,9 +57,8 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
         jaxpr = rolled
     jaxpr = with_static_slices(jaxpr) if context.in_kernel else jaxpr
     findings += changing_shapes(jaxpr.eqns)
-    return _with_less_unrolling(
-        _roll_in_kernels(jaxpr, context, findings), context, findings
-    ), findings
+    jaxpr = _roll_in_kernels(jaxpr, context, findings)
+    return _with_less_unrolling(jaxpr, context, findings), findings
 
 
 def _made_alike(jaxpr: Jaxpr, context: Context, is_first: bool) -> Jaxpr:
@@ -99,7 +98,7 @@ def _roll_in_kernels(jaxpr: Jaxpr, context: Context, findings: list[Finding]) ->
 
 
 def enters(eqn: Eqn, context: Context) -> bool:
-    """A short loop inside a scan stays unrolled if the whole scan can then be one kernel."""
+    """Whether to roll inside it. A short loop in a scan stays if a kernel can run both."""
     if eqn.primitive.name != "scan":
         return True
     step = effort_of(Scan(eqn).body.eqns)
@@ -157,8 +156,7 @@ def _with_less_unrolling(jaxpr: Jaxpr, context: Context, findings: list[Finding]
         except Declined as reason:
             findings.append(reason.finding("reroll", source, f"{subject} stay so: "))
         else:
-            findings.append(
-                Finding("reroll", True, source, f"{subject} became {describe_scan(unroll)}")
-            )
+            detail = f"{subject} became {describe_scan(unroll)}"
+            findings.append(Finding("reroll", True, source, detail))
             changed[scan.eqn] = scan.with_unroll(unroll)
     return with_eqns(jaxpr, [changed.get(eqn, eqn) for eqn in jaxpr.eqns]) if changed else jaxpr

@@ -14,11 +14,11 @@ from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.windows import WindowFinder
 from cliffless.passes import forms
 from cliffless.passes.kernel.cpu import kernel_for
-from cliffless.passes.reroll import maps, pallas
+from cliffless.passes.reroll import pallas
 from cliffless.passes.reroll.budget import Uses, over_budget
 from cliffless.passes.reroll.candidates import compile_seconds
 from cliffless.passes.reroll.gathers import Regatherer
-from cliffless.passes.reroll.offers import unroll_of
+from cliffless.passes.reroll.offers import as_one_batch, unroll_of
 from cliffless.passes.reroll.reads import Outside
 from cliffless.passes.reroll.wiring import Loop, Wiring
 from cliffless.passes.reroll.writer import Rolled, write_loop
@@ -27,7 +27,7 @@ from cliffless.perf.effort import is_elementwise
 
 @dataclass
 class Attempt:
-    """`jaxpr` is the rolled program only if nothing was declined."""
+    """The outcome of rolling. `jaxpr` is the rolled program only if nothing was declined."""
 
     jaxpr: Jaxpr
     forms: dict[Loop, str] = field(default_factory=dict)
@@ -81,7 +81,7 @@ def _form_of(wiring: Wiring, loop: Loop, new: Rolled, context: Context) -> tuple
             "separate_inputs",
             f"stacking the steps' separate inputs would compile no sooner; {forms.PASS_STACKED}",
         )
-    batch = None if new.stacks or context.partitioned else maps.as_one_batch(new.scan)
+    batch = None if new.stacks or context.partitioned else as_one_batch(new.scan)
     if batch and not (is_elementwise(new.scan.body) and kernel_for(new.scan, context)):
         return "one batched operation", batch
     unroll = unroll_of(new.scan, context, sum(map(bytes_of, new.stacks)))

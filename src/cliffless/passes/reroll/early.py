@@ -17,7 +17,7 @@ _MAY_HAVE_RULES = ("custom_", "call_hi_", "linear_call", "remat_opt", "run_state
 
 
 def rolled_for_differentiation(jaxpr: Jaxpr, platform: str) -> tuple[Jaxpr, list[Finding]]:
-    """Steps are compared by what they compute, so none may have a derivative of the user's."""
+    """Rolls the loops, unless a step may have a derivative of the user's, which could differ."""
     if jaxpr.effects or any(map(_hides_a_derivative, distinct_at_any_depth(jaxpr))):
         return jaxpr, []
     live, context = jaxprs.without_dead_code(jaxpr), Context(platform, portable=True, is_early=True)

@@ -36,7 +36,7 @@ class _Unlike(Exception):
 
 
 def with_constants_lifted(jaxpr: Jaxpr, *, moves_slices: bool) -> Jaxpr:
-    """`moves_slices` allows a slice inside a body to become a dynamic one."""
+    """Makes hidden constants operands. With `moves_slices`, a slice's start is one too."""
     eqns = jaxpr.eqns
     for _ in range(_DEEPEST_CALL):
         groups = _near_twins(eqns)

@@ -1,32 +1,41 @@
 """The forms that a rolled loop can take in place of the unrolled one."""
 
 import contextlib
+from typing import Any
 
+import jax
+
+from cliffless.compat import jaxprs
+from cliffless.compat.jaxprs import Eqn
 from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.calls import flatten
 from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.findings import Cause, Declined
+from cliffless.jaxpr.ops import ELEMENTWISE, VIEWS, Kind, named
 from cliffless.jaxpr.scans import Scan
-from cliffless.passes import forms
+from cliffless.passes.forms import (
+    PASS_STACKED,
+    WRITE_A_SCAN,
+    allowed_growth_of,
+    unroll_on_accelerator,
+)
 from cliffless.passes.kernel.cpu import kernel_for
 from cliffless.perf import xla
 from cliffless.perf.choice import Candidate, Estimate, choose
 from cliffless.perf.effort import effort_of
-from cliffless.perf.machine import Usage, machine_for
+from cliffless.perf.machine import machine_for
 
-_PENALTIES: tuple[tuple[Cause, str], ...] = (
-    (
-        "separate_inputs",
-        f"stacking the steps' separate inputs would make it slower to run; {forms.PASS_STACKED}",
-    ),
-    (
-        "large_step",
-        f"it would be slower, as XLA may keep a rolled loop on one core; {forms.WRITE_A_SCAN}",
-    ),
-    (
-        "slower",
-        f"it would be slower, as each step would store its carries; {forms.WRITE_A_SCAN}",
-    ),
-)
+_SLOWER: dict[Cause, str] = {
+    "separate_inputs": f"stacking the steps' separate inputs would be slower; {PASS_STACKED}",
+    "large_step": f"it would be slower, as XLA may keep a rolled loop on one core; {WRITE_A_SCAN}",
+    "slower": f"it would be slower, as each step would store its carries; {WRITE_A_SCAN}",
+}
+
+# Batching a `cond` would do more work than the loop, and batching can change random bits.
+_BATCH_WELL = ELEMENTWISE | VIEWS | named(Kind.REDUCTION, Kind.SEARCH, Kind.PRODUCT)
+_BATCH_WELL |= {"iota", "dynamic_slice", "concatenate", "stack", "cumsum"}
 
 
 def unroll_of(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
@@ -36,29 +45,52 @@ def unroll_of(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
     trip costs little, and XLA's code for several steps at once is often much slower.
     """
     if context.platform != "cpu":
-        return forms.unroll_on_accelerator(scan, context)
+        return unroll_on_accelerator(scan, context)
     machine = machine_for("cpu")
     step, effort = xla.step_of(scan.eqn, machine), effort_of(scan.body.eqns)
     unrolled = machine.seconds(step.launched * scan.length + xla.streaming(scan.eqn))
     # Unrolled, cheap elementwise steps fuse, and their carries never leave the registers.
     carried = sum(map(bytes_of, scan.split_outputs(scan.body.outvars)[0]))
-    is_one_fusion = carried > xla.CACHE_BYTES and not (
-        effort.launches or effort.maths or scan.stacked
-    )
-    extra = [
-        machine.seconds(Usage({"streamed byte": 2 * copied_bytes})),
-        max(0, machine.seconds(step.alone) - machine.seconds(step.launched))
-        * scan.length
-        * (not step.calls_a_library),
-        machine.seconds(Usage({"streamed byte": 2 * scan.length * carried * is_one_fusion})),
-    ]
-    if_slower = Declined(*_PENALTIES[extra.index(max(extra))])
+    fuses = carried > xla.CACHE_BYTES and not (effort.launches or effort.maths or scan.stacked)
+    unthreaded = machine.seconds(step.alone) - machine.seconds(step.launched)
+    extra: dict[Cause, float] = {
+        "separate_inputs": 2 * copied_bytes * machine.rates["streamed byte"],
+        "large_step": scan.length * max(0, unthreaded) * (not step.calls_a_library),
+        "slower": 2 * scan.length * carried * fuses * machine.rates["streamed byte"],
+    }
+    cause = max(extra, key=extra.__getitem__)
 
     def offer(form: str, seconds: float) -> int:
-        candidate = Candidate(form, Estimate(seconds), lambda: 1, if_slower)
+        candidate = Candidate(form, Estimate(seconds), lambda: 1, Declined(cause, _SLOWER[cause]))
         return choose(Estimate(unrolled), [candidate], machine)
 
     with contextlib.suppress(Declined):
-        return offer("scan", unrolled + sum(extra))
+        return offer("scan", unrolled + sum(extra.values()))
     # Planning a kernel takes time, so it is asked about only when the scan alone will not do.
     return offer("kernel", kernel_for(scan, context) or float("inf"))
+
+
+def as_one_batch(scan: Scan) -> list[Eqn] | None:
+    """The scan as one batched operation, if its steps are independent and take little memory."""
+    invariants, carries, sequences = scan.split_inputs(scan.eqn.invars)
+    if carries or not sequences or scan.eqn.effects:
+        return None
+    varying, step_bytes = set(scan.split_inputs(scan.body.invars)[2]), 0
+    for eqn in flatten(scan.body.eqns, lambda *_: True):
+        if eqn.primitive.name not in _BATCH_WELL:
+            return None
+        if not varying.isdisjoint(variables(eqn.invars)):
+            varying.update(eqn.outvars)
+            if eqn.primitive.name not in ELEMENTWISE | VIEWS:
+                step_bytes += sum(map(bytes_of, eqn.outvars))
+    if step_bytes * scan.length > allowed_growth_of(scan.eqn):
+        return None
+
+    def step(*values: Any) -> Any:
+        return jaxprs.evaluate(scan.body, values)
+
+    out = Builder(scan.eqn)
+    batched = jax.vmap(step, [None] * len(invariants) + [0] * len(sequences))
+    for var, value in zip(scan.eqn.outvars, out.apply_many(batched, *scan.eqn.invars), strict=True):
+        out.define(var, value)
+    return out.eqns

@@ -2,7 +2,7 @@
 
 Rolled as they stand, these take quadratic time. So they become one of:
 
-    pad(a) + pad(b) + pad(c)   ->   concatenate([a, b, c])     if the pieces tile an axis
+    pad(a) + pad(b) + pad(c)   ->   concatenate([a, b, c])     if the pieces cover an axis
                                ->   scatter_add(stack([a, b, c]))   if they overlap or leave gaps
     total + pad(a)             ->   total[window] += a         if the total is read in between
 """
@@ -78,15 +78,15 @@ def _grows_a_split_axis(pad: Eqn, splits: Splits | None) -> bool:
 
 def _sum_of(pieces: list[_Piece], others: list[Atom], root: Eqn) -> list[Eqn]:
     out, result = Builder(root), root.outvars[0]
-    tiled = _tiled(out, pieces, result) if len(pieces) >= FEWEST_STEPS else None
-    terms = [*others, *([] if tiled is None else [tiled])]
+    whole = _covering(out, pieces, result) if len(pieces) >= FEWEST_STEPS else None
+    terms = [*others, *([] if whole is None else [whole])]
     total = (
         out.apply(lambda *xs: sum(xs[1:], xs[0]), *terms)
         if terms
         else out.apply(jnp.zeros_like, result)
     )
     by_shape = defaultdict(list)
-    for piece in pieces if tiled is None else ():
+    for piece in pieces if whole is None else ():
         by_shape[shape_of(piece.value)].append(piece)
     for alike in by_shape.values():
         stacked_bytes = sum(bytes_of(piece.value) for piece in alike)
@@ -101,7 +101,7 @@ def _sum_of(pieces: list[_Piece], others: list[Atom], root: Eqn) -> list[Eqn]:
     return out.eqns
 
 
-def _tiled(out: Builder, pieces: Sequence[_Piece], result: Var) -> Atom | None:
+def _covering(out: Builder, pieces: Sequence[_Piece], result: Var) -> Atom | None:
     """The pieces side by side and padded once, if they follow one another along one axis."""
     pieces = sorted(pieces, key=lambda piece: piece.start)
     starts, sizes = (

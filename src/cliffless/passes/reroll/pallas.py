@@ -23,7 +23,7 @@ _SUBLANES, _LANES = 8, 128  # of a TPU's register, for 32-bit values
 
 
 def as_fori_loop(scan: Scan, platform: str) -> Eqn:
-    """Raises `Declined` if the scan needs more than a kernel's loop has."""
+    """The scan as a `fori_loop`. Raises `Declined` if it needs more than that has."""
     if scan.stacked:
         raise Declined("pallas", "a kernel's loop cannot gather its values; write each to a Ref")
     invariants, initial, sequences = scan.split_inputs(scan.eqn.invars)

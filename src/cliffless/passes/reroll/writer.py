@@ -60,7 +60,7 @@ class _Carry:
 
 
 def write_loop(wiring: Wiring, loop: Loop, outside: Outside) -> Rolled:
-    """Raises `Declined` if the loop cannot be a scan."""
+    """The loop as a scan. Raises `Declined` if it cannot be one."""
     step = wiring.step(loop)
     if not all(jaxprs.may_be_in_a_loop(eqn) for eqn in step):
         raise Declined("effect", "the steps have a side effect that a scan cannot have")

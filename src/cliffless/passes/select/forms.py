@@ -5,7 +5,7 @@ Times are rough nanoseconds per entry. The CPU's were measured; the accelerators
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -23,6 +23,9 @@ from cliffless.passes.select.orders import Order
 from cliffless.passes.select.portable import Portable
 from cliffless.passes.select.selection import Selection
 from cliffless.passes.select.shards import Shards
+from cliffless.perf import choice
+from cliffless.perf.choice import Candidate, Estimate
+from cliffless.perf.machine import machine_for
 
 # Entries over all rows. With fewer, a sort takes about as long as a selection's own overhead.
 _FEWEST_ENTRIES = {"cpu": 2**10, "gpu": 2**16, "tpu": 2**15}
@@ -30,12 +33,12 @@ _ALWAYS_FEW = 16  # ranks read at computed places, however short the row
 _SPARE_BYTES = 2**20
 # The largest `k` for which XLA has a kernel of its own. A TPU uses it only for a matrix.
 _OWN_TOP_K = {"gpu": {"float32": 16, "bfloat16": 16}, "tpu": {"float32": 256, "bfloat16": 64}}
-_MOST_BISECTED = 16
+_MOST_BISECTED, _MARGIN = 16, 2
 
 
 @dataclass(frozen=True)
 class Form:
-    """`write` is also told how the equations around the selection compute its operands."""
+    """A way to select. `write` is also told how the selection's operands are computed."""
 
     description: str
     write: Callable[[Builder, Values], list[Atom]]
@@ -46,14 +49,12 @@ def check_order(order: Order, context: Context) -> None:
     if math.prod(order.shape) < _FEWEST_ENTRIES.get(context.platform, math.inf) or order.length < 2:
         raise Declined("too_small", f"the `{order.name}` is too small to gain from a selection")
     if order.length >= 2**31:
-        raise Declined(
-            "array_size", "the axis has 2³¹ entries or more, and a selection counts in 32 bits"
-        )
+        raise Declined("array_size", "the axis has 2³¹ entries or more, and positions have 32 bits")
     order.check_types()
 
 
 def choose(selection: Selection, context: Context, splits: Splits | None) -> Form:
-    """Raises `Declined` if no form is expected to beat the sort."""
+    """The selection's form. Raises `Declined` if none is expected to beat the sort."""
     _check_that_few_are_used(selection)
     has_kernel = _has_kernel(selection, context)
     if splits is None and has_kernel:
@@ -70,9 +71,7 @@ def choose(selection: Selection, context: Context, splits: Splits | None) -> For
             _portable(Portable(selection, context.platform))  # or each device would sort after all
         return _sharded(selection, shards)
     if mesh.explicit_axes:
-        raise Declined(
-            "sharding", "the mesh mixes kinds of axes, so the operand's sharding is not known"
-        )
+        raise Declined("sharding", "the mesh mixes kinds of axes, so the sharding is not known")
     if not any(order.axis in splits[operand] for operand in order.eqn.invars):
         return _portable(Portable(selection, context.platform))
     if context.mesh is None or order.length % context.mesh.size:
@@ -122,9 +121,7 @@ def _sharded(selection: Selection, shards: Shards) -> Form:
         offered = f"{sum(selection.ends):,} candidates from each of {shards.count} shards"
         return Form(f"which are merged from {offered}", shards.write_merge)
     if selection.count > _MOST_BISECTED:
-        raise Declined(
-            "sharding", "the axis is sharded, and too many ranks are used to exchange candidates"
-        )
+        raise Declined("sharding", "the axis is sharded, and too many ranks are used to exchange")
     return Form(f"which are found by counting on {shards.count} shards", shards.write_bisection)
 
 
@@ -144,19 +141,23 @@ def _portable(portable: Portable) -> Form:
     own = _OWN_TOP_K.get(platform, {}).get(aval_of(order.eqn.invars[0]).dtype.name, 0)
     if order.eqn.params.get("k", math.inf) <= own and (platform == "gpu" or len(order.shape) == 2):
         raise Declined("slower", f"XLA has a {platform.upper()} kernel of its own for this `top_k`")
+    prefilter = Form("which a prefilter of blocks finds", portable.write_prefilter)
+    counting = Form("which are found by counting", portable.write_bisection)
+    may_count, where = selection.count <= _MOST_BISECTED, platform.upper()
+    slower = Declined("slower", f"{selection.summary} but no portable form beats it on the {where}")
     if platform == "cpu":
-        stock = _cpu_sort_time(order)
-        filters = 0.4 * words + 100 * portable.share_sorted < stock / 2
-        bisects = 0.4 * steps < stock / 2
-    else:
-        filters = portable.share_sorted < 1 / 4
-        # A GPU's radix sort takes a few passes. A TPU's merge network takes log² n / 2 steps.
-        bisects = platform == "tpu" and steps < math.log2(order.length) ** 2 / 2
-    if filters:
-        return Form("which a prefilter of blocks finds", portable.write_prefilter)
-    if bisects and selection.count <= _MOST_BISECTED:
-        return Form("which are found by counting", portable.write_bisection)
-    raise Declined(
-        "slower",
-        f"{selection.summary} but no portable form would beat it on the {platform.upper()}",
-    )
+        times = {prefilter: 0.4 * words + 100 * portable.share_sorted}
+        times |= {counting: 0.4 * steps} if may_count else {}
+        scale = 1e-9 * math.prod(order.shape)
+        offers = [
+            Candidate("selection", Estimate(time * scale), partial(replace, form), slower)
+            for form, time in times.items()
+        ]
+        machine = replace(machine_for("cpu"), margin=_MARGIN)
+        return choice.choose(Estimate(_cpu_sort_time(order) * scale), offers, machine)
+    if portable.share_sorted < 1 / 4:
+        return prefilter
+    # A GPU's radix sort takes a few passes. A TPU's merge network takes log² n / 2 steps.
+    if may_count and platform == "tpu" and steps < math.log2(order.length) ** 2 / 2:
+        return counting
+    raise slower

@@ -25,7 +25,7 @@ from cliffless.passes.select.selection import Selection
 
 @dataclass
 class Sweep:
-    """`write` gives the new equations. It may be called only if nothing was declined."""
+    """A sweep's outcome. `write` gives the new equations, if nothing was declined."""
 
     applied: dict[Eqn, str] = field(default_factory=dict)
     declined: dict[Eqn, Declined] = field(default_factory=dict)

@@ -129,7 +129,5 @@ def _append(job: Job, kept: Columns, count: Vector) -> None:
     code, at = job.code, job.add(INSIDE, count)
     with code.when(at + count <= job[CAPACITY]):
         for target, source in zip(job.buffer.pointers(at), kept.pointers(0), strict=True):
-            is_volasegment = llvm.IntType(1)(0)
-            code.call(
-                "llvm.memcpy.p0.p0.i64", VOID, target, source, (count * 4).value, is_volasegment
-            )
+            volatile = llvm.IntType(1)(0)
+            code.call("llvm.memcpy.p0.p0.i64", VOID, target, source, (count * 4).value, volatile)
