@@ -2,6 +2,7 @@ import jax
 import pytest
 
 from cliffless.compat import hook
+from cliffless.passes.pipeline import Pipeline
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +18,19 @@ def strictest_promotion(monkeypatch):
 
     for name in ("_lower", "_before_differentiation"):
         monkeypatch.setattr(hook, name, strictly(getattr(hook, name)))
+
+
+@pytest.fixture(autouse=True)
+def the_pass_applies(request, monkeypatch):
+    if (marker := request.node.get_closest_marker("applies")) is None:
+        yield
+        return
+    applied, observe = set(), Pipeline._observe
+
+    def noting(pipeline, findings, started):
+        applied.update(finding.kind for finding in findings if finding.applied)
+        observe(pipeline, findings, started)
+
+    monkeypatch.setattr(Pipeline, "_observe", noting)
+    yield
+    assert marker.args[0] in applied

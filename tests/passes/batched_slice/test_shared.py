@@ -51,6 +51,7 @@ def test_overwriting_needs_no_kernel_even_with_repeats():
     cured(updating("set", mode="clip"), x, u, REPEATING, by="gathers")
 
 
+@pytest.mark.applies("batched_slice")
 def test_the_callers_array_is_not_overwritten():
     x = jnp.ones((ROWS, 400))
     cliffless.jit(updating("add"))(x, normal(ROWS, 300), REPEATING).block_until_ready()

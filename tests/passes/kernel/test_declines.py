@@ -139,6 +139,7 @@ def test_an_unsupported_cpu(monkeypatch):
     assert "platform" in check(indrnn_scan, X, W).causes("kernel")
 
 
+@pytest.mark.applies("kernel")
 def test_export():
     for fn in (cliffless.jit(indrnn_scan), jax.jit(lambda *a: cliffless.jit(indrnn_scan)(*a))):
         fn(X, W)

@@ -64,6 +64,7 @@ def test_the_gradient_of_a_slice_needs_no_second_buffer():
     assert outcome.temporary_bytes < table.nbytes / 10
 
 
+@pytest.mark.applies("kernel")
 def test_grad_and_vmap_outside_the_jit():
     args = general.kalman_args(20)
 
@@ -80,6 +81,7 @@ def test_arguments_that_are_placed_on_a_mesh_of_one_device():
     fires(general.hmm, *jax.device_put(general.hmm_args(30), NamedSharding(mesh, PartitionSpec())))
 
 
+@pytest.mark.applies("kernel")
 @pytest.mark.parametrize("differentiated", [False, True])
 def test_rounding_error_is_within_twice_stock(differentiated, x64):
     fn, args = bodies.gru(48, 0, differentiated)
@@ -112,6 +114,7 @@ def test_a_while_loop_in_a_kernel_is_counted_as_unknown():
     assert counted.flops == pytest.approx(10 * 2 * 8**3, abs=20)
 
 
+@pytest.mark.applies("kernel")
 @pytest.mark.parametrize("batch", [0, 5])
 def test_a_diffrax_solve(batch, x64):
     fn, (start, rates) = bodies.diffrax_solve(2.0, batch)

@@ -221,6 +221,7 @@ def test_the_search_for_a_layout_that_fits_has_a_budget(monkeypatch):
     assert len(tried) == MOST_TRIES
 
 
+@pytest.mark.applies("kernel")
 @pytest.mark.skipif(not RUNS, reason="this is about results")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_multiply_is_not_fused_with_an_add(dtype, x64):

@@ -48,6 +48,7 @@ def test_scan_options(options):
     fires(lambda x, w: indrnn_scan(x, w, **options), X, W, disable=["reroll"])
 
 
+@pytest.mark.applies("kernel")
 @pytest.mark.parametrize("dtype", [np.float32, BFLOAT16], ids=str)
 def test_rounding_error_is_within_twice_stock(dtype, x64):
     x, w = (array.astype(dtype) for array in indrnn_args(500, (4, 64)))

@@ -320,6 +320,7 @@ def test_program_size_does_not_depend_on_the_steps(fn):
     assert size(192) == size(64)
 
 
+@pytest.mark.applies("reroll")
 @pytest.mark.parametrize("fn", [indrnn, runs_backwards, lets_values_escape_from_the_middle])
 def test_rewriting_twice_changes_nothing_more(fn):
     for disable in ((), ("kernel",)):

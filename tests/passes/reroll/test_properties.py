@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from helpers import assert_same, check
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
@@ -102,6 +103,7 @@ def evaluated(program, results, x):
         return run(program, results, x)
 
 
+@pytest.mark.applies("reroll")
 @given(st.lists(loops, min_size=1, max_size=2), st.sets(register, min_size=1), st.booleans())
 def test_random_loops(program, results, kernels):
     disable = () if kernels else ("kernel",)
@@ -125,6 +127,7 @@ CELLS = [
 ]
 
 
+@pytest.mark.applies("reroll")
 @given(
     st.lists(st.tuples(st.sampled_from(READS), st.sampled_from(CELLS)), min_size=1, max_size=3),
     st.integers(20, 60),

@@ -76,6 +76,7 @@ def test_the_longest_axis_costs_no_time_or_memory_to_analyse():
 
 
 def test_disable():
+    assert check(lambda x: jnp.sort(x)[:, :3], X).applied("select")
     assert check(lambda x: jnp.sort(x)[:, :3], X, disable="select").findings == ()
     inner = cliffless.jit(lambda x: jnp.sort(x)[:, :3], disable="select")
     assert check(lambda x: inner(x)[:, :1], X).findings == ()

@@ -222,6 +222,7 @@ def test_the_prefilter_does_not_store_its_producer():
     assert outcome.temporary_bytes < x.size / 2
 
 
+@pytest.mark.applies("select")
 def test_an_exported_selection_is_portable():
     x = awkward((100_000,))
     exported = jax.export.export(cliffless.jit(ENDS))(x)
@@ -229,6 +230,7 @@ def test_an_exported_selection_is_portable():
     assert_same_bits(exported.call(x), jax.jit(ENDS)(x))
 
 
+@pytest.mark.applies("select")
 def test_calls_from_several_threads():
     ours = cliffless.jit(lambda x: jnp.argsort(x)[150_000:150_004])
     arrays = [normal(300_000, seed=seed) for seed in range(4)]

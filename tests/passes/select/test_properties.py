@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from bitwise import FLOATS, INTEGERS, PATTERNS, assert_same_bits, awkward, rewritten_for
 from helpers import check
 from hypothesis import event, given
@@ -47,6 +48,7 @@ def ranks_of(length):
     )
 
 
+@pytest.mark.applies("select")
 @given(arrays(), KINDS, st.sampled_from([(), (), "kernel"]), st.data())
 def test_random_selections_have_stocks_bits(array, kind, disable, data):
     x, axis = array
@@ -64,6 +66,7 @@ def test_random_selections_have_stocks_bits(array, kind, disable, data):
     event(f"applied: {bool(outcome.applied('select'))}")
 
 
+@pytest.mark.applies("select")
 @given(arrays(fewest=70_000), KINDS, st.sampled_from(["cuda", "tpu"]), st.data())
 def test_random_selections_for_accelerators(array, kind, platform, data):
     x, axis = array
@@ -135,6 +138,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.applies("select")
 @given(st.sampled_from([(1200,), (4, 300), (30, 2, 20)]), st.booleans(), st.data())
 def test_random_uses_and_their_gradients(shape, with_gradient, data):
     """The values are small whole numbers, so every sum is exact."""

@@ -123,6 +123,7 @@ def test_an_unknown_sharding_never_gathers_the_operand(spec, part):
     assert exchanged <= X.size // 16
 
 
+@pytest.mark.applies("select")
 @pytest.mark.parametrize("disable", [(), "kernel"])
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_inside_shard_map(disable, check_vma):

@@ -225,6 +225,7 @@ def test_a_sort_of_a_selection():
     assert selects(fn, MATRIX).count("`sort`") == 2
 
 
+@pytest.mark.applies("select")
 @pytest.mark.parametrize("disable", [(), "kernel"])
 def test_a_second_run_changes_nothing(disable):
     disable = [disable] if disable else []
