@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from benchmarks.estimates import Timing
 from benchmarks.programs import PROGRAMS
 from benchmarks.programs.rolling import draw
 from cliffless.api.measure import warm_up
+from cliffless.codegen.cpu import host
 from cliffless.perf.machine import RATES, Machine
 
 _HEADING = "# Seconds for each unit, from `python -m benchmarks.fit`.\n"
@@ -68,6 +70,12 @@ def cases() -> Iterator[tuple[str, Case]]:
                 yield f"{name}[{lanes},{dtype.__name__}]", recurrence(function, lanes, dtype)
 
 
+def instruction_sets() -> list[host.Host]:
+    """A CPU with AVX-512 also stands in for one that has only AVX2."""
+    own = host.host()
+    return [own, *[host.Host(own.triple, "x86-64-v3", "", 32)] * (own.vector_bytes > 32)]
+
+
 def fitted(loops: Sequence[Sequence[Timing]], machine: Machine) -> Machine:
     """The rates that best give each time, and each kernel's ratio to XLA."""
     names, start = list(machine.rates), np.log(list(machine.rates.values()))
@@ -89,11 +97,15 @@ def main(
     write: Annotated[bool, typer.Option(help="Save the rates in the package.")] = False,
 ) -> None:
     warm_up()
-    machine, loops = estimates.this_machine(), []
-    for name, (fn, args) in cases():
-        for timings in estimates.timed(fn, args, seconds):
-            loops.append(timings)
-            print(f"{name:30}{estimates.describe(*estimates.speed_ups(timings, machine))}")
+    loops = []
+    for cpu in instruction_sets():
+        with mock.patch.object(host, "_own_cpu", return_value=cpu):
+            machine = estimates.this_machine()
+            for name, (fn, args) in cases():
+                for timings in estimates.timed(fn, args, seconds):
+                    loops.append(timings)
+                    gains = estimates.describe(*estimates.speed_ups(timings, machine))
+                    print(f"{name:30}{cpu.vector_bytes}-byte {gains}")
     better = fitted(loops, machine)
     for whose, each in (("today's", machine), ("these", better)):
         print(

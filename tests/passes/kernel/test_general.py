@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from backends import whatever_xla_takes
 from helpers import assert_same, check, normal, run_python
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -87,7 +88,7 @@ def test_rounding_error_is_within_twice_stock(differentiated, x64):
     fn, args = bodies.gru(48, 0, differentiated)
     args = jax.tree.map(lambda x: x.astype(np.float32), args)
     exact = jax.jit(fn)(*jax.tree.map(lambda x: x.astype(np.float64), args))
-    with jax.enable_x64(False):
+    with jax.enable_x64(False), whatever_xla_takes():
         results = [jit(fn)(*args) for jit in (cliffless.jit, jax.jit)]
     ours, stock = (
         np.mean(

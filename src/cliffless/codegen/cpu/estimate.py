@@ -102,4 +102,5 @@ def _cycles(
     if is_register:
         return "kernel register access", copies * registers / 2
     least, cycles = next(level for level in _CYCLES_BY_REACH.items() if reach >= level[0])
-    return "kernel far access" if least else "kernel near access", copies * registers * cycles
+    kind = f"kernel {'wide ' * (group.vector_bytes > 32)}{'far' if least else 'near'} access"
+    return kind, copies * registers * cycles

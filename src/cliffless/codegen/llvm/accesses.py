@@ -1,5 +1,6 @@
 """Loads and stores of a vector whose lanes are at known distances from each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ from llvmlite import ir as llvm
 from cliffless.codegen import ir
 from cliffless.codegen.llvm.vectors import Code, Vector
 
-MOST_IN_A_REGISTER = 16
+MOST_IN_A_REGISTER, _MOST_WRITTEN_OUT = 16, 32
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Access:
     def load(self) -> Vector:
         """Loads the vector, or a scalar if all lanes are at one address."""
         code, offsets = self.code, self.offsets
+        if self._is_a_loop(spread=4):
+            pointer_of = self._pointers()
+            return code.assemble(
+                self.dtype, len(offsets), lambda i: code.load(pointer_of(i), self.dtype)
+            )
         if self.computed is not None:
             return code.pack([code.load(self._lane(i), self.dtype) for i in range(len(offsets))])
         if len(offsets) > 1 and not np.ptp(offsets):
@@ -46,7 +52,10 @@ class Access:
 
     def store(self, vector: Vector) -> None:
         code, offsets = self.code, self.offsets
-        if self.computed is not None:
+        if self._is_a_loop(spread=1):
+            pointer_of, value_of = self._pointers(), vector.lanes()
+            code.loop(0, len(offsets), lambda i: code.store(value_of(i), pointer_of(i)))
+        elif self.computed is not None:
             for lane in range(len(offsets)):
                 code.store(vector.lane(lane), self._lane(lane))
         elif self.whole:
@@ -64,6 +73,18 @@ class Access:
             order = np.unique(offsets, return_index=True)[1]  # padding repeats lanes
             for run in np.split(order, np.flatnonzero(np.diff(offsets[order]) != 1) + 1):
                 code.store(vector.shuffled(run), self._at(offsets[run[0]]))
+
+    def _is_a_loop(self, spread: int) -> bool:
+        """Whether to loop over the lanes: code for each of many scattered ones compiles slowly."""
+        count = len(self.offsets)
+        return count > _MOST_WRITTEN_OUT and (
+            self.computed is not None or np.ptp(self.offsets) >= spread * count
+        )
+
+    def _pointers(self) -> Callable[[Vector], llvm.Value]:
+        places = self.code.constants(self.offsets, ir.INT64)
+        place_of = (places if self.computed is None else places + self.computed).lanes()
+        return lambda lane: self.code.offset(self.pointer, place_of(lane), self.dtype.itemsize)
 
     def _at(self, offset: int) -> llvm.Value:
         return (
