@@ -93,7 +93,8 @@ class Schedule:
         fitting = max(self.groups // 2, _MOST_WORKSPACE_BYTES // max(self.workspace[1], 1))
         most = max(_FEWEST_SHARES_IF_SPLIT, _SHARES_PER_CORE * self.machine.cores)
         worthwhile = int(self.groups * self.machine.seconds(self.load.usage) / _SECONDS_PER_SHARE)
-        return max(1, min(self.groups, most, fitting, worthwhile))
+        shares = max(1, min(self.groups, most, fitting, worthwhile))
+        return shares - shares % min(shares, self.machine.cores)  # as many for each thread
 
     @property
     def speed_up(self) -> float:
