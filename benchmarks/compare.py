@@ -81,6 +81,8 @@ def _compare(program: Program, seconds: float, processes: int) -> Comparison:
     stock = None
     if program.with_stock:
         stock = Figures(_stages(calls[1], 0), runs[1], calls[1].temporary_bytes)
+    has_loops = seconds and "kernel" in program.passes
+    speed_ups = estimates.of_chosen_kernels(program.fn, args, seconds / 2) if has_loops else []
     # Last and apart, because BLAS threads keep spinning after a call.
     (peer_run,) = measure.run_times([partial(program.peer, *host_args)], seconds / 2)
     fired = tuple(dict.fromkeys(finding.kind for finding in report.findings if finding.applied))
@@ -95,8 +97,6 @@ def _compare(program: Program, seconds: float, processes: int) -> Comparison:
             [partial(calls[0].compiled, *x) for x in both], seconds / 8
         )
         slowdowns[name] = other / usual
-    has_loops = seconds and "kernel" in program.passes
-    speed_ups = estimates.of_chosen_kernels(program.fn, args, seconds / 4) if has_loops else []
     return Comparison(ours, stock, peer_run, fired, difference, floor_run, slowdowns, speed_ups)
 
 

@@ -196,7 +196,8 @@ def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
     elif name.startswith("scatter") and (rows := math.prod(shape_of(eqn.invars[1])[:-1])) > 1:
         yield from (("xla scatter", rows), ("xla moved element", size_of(eqn.invars[2])))
     elif op.kind is Kind.JOIN or name in ("transpose", "rev"):
-        yield "xla moved element", size
+        is_long = bytes_of(eqn.outvars[0]) > CACHE_BYTES  # its pieces' edges then matter less
+        yield "xla moved element", size / 2 if is_long else size
     elif name == "dot_general":
         terms, short, long, _ = sides_of(eqn)
         is_call = min(terms, short) > 1 and terms * short * long > _LARGEST_INLINE_PRODUCT

@@ -90,8 +90,9 @@ def test_large_steps(case, cause):
 
 def test_a_loop_that_xla_is_expected_to_run_faster():
     """A kernel stores each shifted copy, and XLA fuses them all."""
-    fn, args = bodies.diffusion(64, 64, 64)
-    assert declined(fn, *args).cause in ("slower", "large_step", "memory")
+    for shape in ((10_000,), (256, 256)):
+        fn, args = bodies.diffusion(*shape)
+        assert declined(fn, *args).cause in ("slower", "large_step")
 
 
 def test_a_large_step_that_xla_spreads_over_its_threads(monkeypatch):
