@@ -67,6 +67,9 @@ def plan_gpu_kernels(loop: Eqn, around: Neighbourhood, context: Context) -> Repl
     around = around.replacing(loop, eqns)
     main, *sums = scans = [eqn for eqn in eqns if eqn.primitive.name == "scan"]
     parts = {scan: offered(scan, *prepared(scan, around), context) for scan in scans}
+    # The parts' further operands and results are what `with_sums_apart` has found room for.
+    further = max(0, max(map(_argument_bytes, scans)) - _argument_bytes(loop))
+    written = written._replace(peak_bytes=written.peak_bytes + further)
     plans = plan.chosen(written, parts, machine, context.in_loop)
     more = f", and then {len(sums)} more for the sums over its lanes"
     described = replace(plans[main], description=plans[main].description + more)
@@ -84,7 +87,7 @@ def offered(
         for layout in layouts(translation.kernel)
     }
     made = [var for eqn in before for var in eqn.outvars]
-    kept = sum(map(bytes_of, (*loop.invars, *loop.outvars, *made)))
+    kept = _argument_bytes(loop) + sum(map(bytes_of, made))
 
     def build(layout: Layout) -> Plan:
         assert context.gpu is not None
@@ -125,6 +128,10 @@ def within_limits(fitting: list[Layout]) -> list[Layout]:
         if not (fitting := list(filter(holds, fitting))):
             raise Declined("code_size" if otherwise == TOO_LARGE else "device_limit", otherwise)
     return fitting
+
+
+def _argument_bytes(loop: Eqn) -> int:
+    return sum(map(bytes_of, (*loop.invars, *loop.outvars)))
 
 
 def _check_product(product: Eqn) -> None:
