@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cliffless.compat.jaxprs import Atom, Literal, ShapedArray, Var, aval_of
+from cliffless.compat.jaxprs import Atom, Eqn, Literal, ShapedArray, Var, aval_of
 
 
 def shape_of(atom: Atom) -> tuple[int, ...]:
@@ -20,6 +20,11 @@ def size_of(atom: Atom) -> int:
 
 def bytes_of(atom: Atom) -> int:
     return size_of(atom) * aval_of(atom).dtype.itemsize if is_array(atom) else 0
+
+
+def argument_bytes(eqn: Eqn) -> int:
+    """The bytes of its operands and results."""
+    return sum(map(bytes_of, (*eqn.invars, *eqn.outvars)))
 
 
 def is_array(atom: Atom) -> bool:

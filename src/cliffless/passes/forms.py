@@ -3,7 +3,7 @@
 import math
 
 from cliffless.compat.jaxprs import Eqn
-from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.atoms import argument_bytes, bytes_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Declined
 from cliffless.jaxpr.scans import Scan
@@ -69,7 +69,7 @@ def unrolling_is_a_cliff(scan: Scan) -> bool:
 
 def allowed_growth_of(loop: Eqn) -> int:
     """The memory that a rewrite may add, judged by one loop's operands and results."""
-    return allowed_growth(sum(map(bytes_of, (*loop.invars, *loop.outvars))))
+    return allowed_growth(argument_bytes(loop))
 
 
 def unroll_on_accelerator(scan: Scan, context: Context) -> int:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, aval_of
-from cliffless.jaxpr.atoms import bytes_of, is_array, size_of
+from cliffless.jaxpr.atoms import argument_bytes, bytes_of, is_array, size_of
 from cliffless.jaxpr.ops import ELEMENTWISE, IDENTITIES, MATHS, OPS, VIEWS, Kind, op_of
 from cliffless.jaxpr.primitives import sides_of
 from cliffless.jaxpr.walk import subjaxprs
@@ -82,7 +82,7 @@ def _effort(eqn: Eqn) -> Effort:
     arrays = [atom for atom in eqn.outvars if is_array(atom)]
     if name in _FUSIBLE and arrays and isinstance(dtype := aval_of(arrays[0]).dtype, np.dtype):
         return Effort(1, name in MATHS, cycles=vectors_in(arrays[0]) * vector_cycles(name, dtype))
-    cycles = sum(map(bytes_of, (*eqn.invars, *eqn.outvars))) / VECTOR_BYTES
+    cycles = argument_bytes(eqn) / VECTOR_BYTES
     if name == "dot_general":
         summed = sides_of(eqn).terms
         cycles += bytes_of(eqn.outvars[0]) * summed / VECTOR_BYTES * _SIMPLE.cycles

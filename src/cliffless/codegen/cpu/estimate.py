@@ -93,14 +93,13 @@ def _cycles(
         for symbol, _ in address.terms
     ):
         return "kernel scattered access", copies * 1.5 * lanes
+    if buffer.lanes is not None and buffer.size <= MOST_IN_A_REGISTER:
+        return "kernel register access", copies * registers / 2
     span = 1 + sum(abs(address.factor(axis)) * (n - 1) for axis, n in tile.vector.items())
-    is_register = buffer.lanes is not None and buffer.size <= MOST_IN_A_REGISTER
-    if not (is_register or group.scale(buffer) > 1 or is_dense(span, lanes)):
+    if not (group.scale(buffer) > 1 or is_dense(span, lanes)):
         return "kernel scattered access", copies * lanes
     reach = buffer.dtype.itemsize * group.scale(buffer) * (lanes > 1)
     reach *= math.prod(axis.extent for axis in own if address.factor(axis))
-    if is_register:
-        return "kernel register access", copies * registers / 2
     least, cycles = next(level for level in _CYCLES_BY_REACH.items() if reach >= level[0])
     kind = f"kernel {'wide ' * (group.vector_bytes > 32)}{'far' if least else 'near'} access"
     return kind, copies * registers * cycles

@@ -6,7 +6,6 @@ Preconditions, beyond those of `availability`:
 3. Some schedule is expected to be no worse than XLA's loop (`choose`).
 """
 
-import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -103,12 +102,14 @@ def supports(loop: Eqn, context: Context) -> bool:
 
 def kernel_for(scan: Scan, context: Context) -> float | None:
     """The run time of the kernel that the scan would get by itself, if it would get one."""
+    if context.platform != "cpu":
+        return None
     around = Neighbourhood(jaxprs.alone(scan.eqn), replace(context, donated=frozenset()))
-    with contextlib.suppress(Declined):
-        if context.platform == "cpu":
-            _, plans = plan_cpu_kernels(scan.eqn, around, context)
-            return sum(each.seconds for each in plans.values())
-    return None
+    try:
+        _, plans = plan_cpu_kernels(scan.eqn, around, context)
+    except Declined:
+        return None
+    return sum(each.seconds for each in plans.values())
 
 
 def options_for(loop: Eqn, around: Neighbourhood, context: Context, machine: Machine) -> Options:
@@ -161,8 +162,8 @@ def _by_shape(loop: Eqn, region: Region) -> list[Eqn]:
 def _why_slower(options: Options, schedule: Schedule, step: xla.Step) -> Declined:
     usage, seconds = schedule.usage, schedule.machine.seconds
     in_functions = Usage({name: usage[name] for name in ("kernel maths call", "lone function")})
-    calls = [node for node in every_node(options.body.nodes) if name_of(node) in MATHS]
-    if calls and 2 * seconds(in_functions) > seconds(usage):
+    functions = (node for node in every_node(options.body.nodes) if name_of(node) in MATHS)
+    if 2 * seconds(in_functions) > seconds(usage) and (calls := list(functions)):
         worst = max(calls, key=lambda n: (name_of(n) in LIBRARY_FUNCTIONS, size_of(n.outvars[0])))
         return Declined("slow_function", f"XLA computes `{name_of(worst)}` faster here")
     if step.is_threaded and not step.is_one_function:

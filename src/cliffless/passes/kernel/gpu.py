@@ -26,7 +26,7 @@ from cliffless.codegen.lower.translator import translations
 from cliffless.codegen.region import Neighbourhood, Region
 from cliffless.codegen.verify import verify
 from cliffless.compat.jaxprs import Eqn
-from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.atoms import argument_bytes, bytes_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import live_eqns, variables
 from cliffless.jaxpr.findings import Declined
@@ -68,7 +68,7 @@ def plan_gpu_kernels(loop: Eqn, around: Neighbourhood, context: Context) -> Repl
     main, *sums = scans = [eqn for eqn in eqns if eqn.primitive.name == "scan"]
     parts = {scan: offered(scan, *prepared(scan, around), context) for scan in scans}
     # The parts' further operands and results are what `with_sums_apart` has found room for.
-    further = max(0, max(map(_argument_bytes, scans)) - _argument_bytes(loop))
+    further = max(0, max(map(argument_bytes, scans)) - argument_bytes(loop))
     written = written._replace(peak_bytes=written.peak_bytes + further)
     plans = plan.chosen(written, parts, machine, context.in_loop)
     more = f", and then {len(sums)} more for the sums over its lanes"
@@ -87,7 +87,7 @@ def offered(
         for layout in layouts(translation.kernel)
     }
     made = [var for eqn in before for var in eqn.outvars]
-    kept = _argument_bytes(loop) + sum(map(bytes_of, made))
+    kept = argument_bytes(loop) + sum(map(bytes_of, made))
 
     def build(layout: Layout) -> Plan:
         assert context.gpu is not None
@@ -128,10 +128,6 @@ def within_limits(fitting: list[Layout]) -> list[Layout]:
         if not (fitting := list(filter(holds, fitting))):
             raise Declined("code_size" if otherwise == TOO_LARGE else "device_limit", otherwise)
     return fitting
-
-
-def _argument_bytes(loop: Eqn) -> int:
-    return sum(map(bytes_of, (*loop.invars, *loop.outvars)))
 
 
 def _check_product(product: Eqn) -> None:

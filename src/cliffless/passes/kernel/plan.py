@@ -6,7 +6,7 @@ from dataclasses import replace
 from cliffless.codegen.call import Plan
 from cliffless.codegen.lower.program import Body, Loop, every_node, name_of
 from cliffless.compat.jaxprs import Eqn
-from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.atoms import argument_bytes, bytes_of
 from cliffless.perf.choice import Candidate, Estimate, badness, choose
 from cliffless.perf.machine import Machine
 
@@ -23,7 +23,7 @@ def bytes_as_written(loop: Eqn, body: Body) -> int:
     stored = sum(bytes_of(var) for each in inner for var in each.outvars)
     stored += max((bytes_of(node.outvars[0]) for node in products), default=0)
     stored += max(map(bytes_of, outer.carries), default=0)
-    return stored + sum(map(bytes_of, (*loop.invars, *loop.outvars)))
+    return stored + argument_bytes(loop)
 
 
 def best_of(candidates: Sequence[Candidate[Plan]]) -> Estimate:

@@ -11,7 +11,7 @@ Preconditions:
 5. In a Pallas kernel, the loop is one that its back end lowers (`pallas`).
 """
 
-from cliffless.compat.jaxprs import Eqn, Jaxpr, with_eqns, with_jaxpr_swapped
+from cliffless.compat.jaxprs import Eqn, Jaxpr, with_jaxpr_swapped, with_replaced
 from cliffless.compat.modules import can_lower
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Declined, Finding
@@ -78,7 +78,7 @@ def _made_alike(jaxpr: Jaxpr, context: Context, is_first: bool) -> Jaxpr:
 
 
 def _roll_in_kernels(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
-    new: dict[Eqn, Eqn] = {}
+    new: dict[Eqn, list[Eqn]] = {}
     for kernel in (eqn for eqn in jaxpr.eqns if eqn.primitive.name in PALLAS_KERNELS):
         # Only XLA's own interpreter takes any scan. No generated kernel can run inside another.
         takes_scans = kernel.primitive.name == "pallas_call" and kernel.params["interpret"] is True
@@ -89,12 +89,12 @@ def _roll_in_kernels(jaxpr: Jaxpr, context: Context, findings: list[Finding]) ->
             rolled = rolled if after is body else with_jaxpr_swapped(rolled, body, after)
             found += more
         if rolled is not kernel and (takes_scans or can_lower(rolled, context.platform)):
-            new[kernel] = rolled
+            new[kernel] = [rolled]
         elif rolled is not kernel:
             reason = "the kernel's loops stay unrolled: its back end cannot lower them as loops"
             found = [Finding("reroll", False, each.source, reason, "pallas") for each in found]
         findings += found
-    return with_eqns(jaxpr, [new.get(eqn, eqn) for eqn in jaxpr.eqns]) if new else jaxpr
+    return with_replaced(jaxpr, new)
 
 
 def enters(eqn: Eqn, context: Context) -> bool:
@@ -158,5 +158,5 @@ def _with_less_unrolling(jaxpr: Jaxpr, context: Context, findings: list[Finding]
         else:
             detail = f"{subject} became {describe_scan(unroll)}"
             findings.append(Finding("reroll", True, source, detail))
-            changed[scan.eqn] = scan.with_unroll(unroll)
-    return with_eqns(jaxpr, [changed.get(eqn, eqn) for eqn in jaxpr.eqns]) if changed else jaxpr
+            changed[scan.eqn] = [scan.with_unroll(unroll)]
+    return with_replaced(jaxpr, changed)

@@ -29,7 +29,7 @@ def with_lengths_as_operands(jaxpr: Jaxpr, *, moves_slices: bool) -> Jaxpr:
         is_counted = all(isinstance(sequence, Literal) for sequence in scan.sequences)
         if is_counted and not scan.stacked and not scan.eqn.effects:
             groups[structure.jaxpr(scan.body), jaxprs.scan_arity(scan.eqn)].append(scan)
-    new: dict[Eqn, Eqn] = {}
+    new: dict[Eqn, list[Eqn]] = {}
     for group in groups.values():
         longest = max(group, key=lambda scan: scan.length)
         table_bytes = len(group) * sum(map(bytes_of, longest.sequences))
@@ -43,8 +43,8 @@ def with_lengths_as_operands(jaxpr: Jaxpr, *, moves_slices: bool) -> Jaxpr:
                 call = _counted_loop(alike[group.index(longest)])
                 for old, scan in zip(group, alike, strict=True):
                     operands = _operands(scan, longest.length)
-                    new[old.eqn] = call.replace(invars=operands, outvars=scan.eqn.outvars)
-    return jaxprs.with_eqns(jaxpr, [new.get(eqn, eqn) for eqn in jaxpr.eqns]) if new else jaxpr
+                    new[old.eqn] = [call.replace(invars=operands, outvars=scan.eqn.outvars)]
+    return jaxprs.with_replaced(jaxpr, new)
 
 
 def _operands(scan: Scan, longest: int) -> list[Atom]:
