@@ -220,7 +220,37 @@ class Barrier:
     """On a GPU, a block's threads wait for each other, and then see what the others wrote."""
 
 
-Statement: TypeAlias = Compute | Position | Load | Store | Loop | Stage | While | Switch | Barrier
+class Array(NamedTuple):
+    """A dense array that starts at `address`. A token has neither a buffer nor a type."""
+
+    buffer: Buffer | None
+    address: Affine
+    dtype: np.dtype | None
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Runs an FFI handler, for one lane. If that fails, the kernel ends with its error.
+
+    An *exit* runs a Python callback. It stands in a branch that is taken to be rare.
+    """
+
+    target: str
+    operands: tuple[Array, ...]
+    results: tuple[Array, ...]
+    attributes: Mapping[str, "np.generic | Array"]
+    is_exit: bool = False
+
+    @property
+    def arrays(self) -> list[Array]:
+        held = (value for _, value in sorted(self.attributes.items()) if isinstance(value, Array))
+        return [*self.operands, *self.results, *held]
+
+
+Statement: TypeAlias = (
+    Compute | Position | Load | Store | Loop | Stage | While | Switch | Barrier | Call
+)
 
 
 @dataclass(frozen=True)
@@ -276,6 +306,16 @@ def usual_runs(statement: Statement) -> float:
     return 1 / len(statement.branches) if isinstance(statement, Switch) else ASSUMED_TRIPS
 
 
+def calls_in(body: Sequence[Statement]) -> list[Call]:
+    calls = [each for each in body if isinstance(each, Call)]
+    inner = (part for each in body if not isinstance(each, Stage) for part in bodies_of(each))
+    return calls + [call for part in inner for call in calls_in(part)]
+
+
+def is_rare(branch: Iterable[Statement]) -> bool:
+    return any(isinstance(each, Call) and each.is_exit for each in branch)
+
+
 def walk(body: Iterable[Statement]) -> Iterator[Statement]:
     """Every statement, those inside others included, in order."""
     for statement in body:
@@ -291,6 +331,8 @@ def symbols_read(statement: Statement) -> list[Value | Axis]:
         read = list(statement.operands)
     elif isinstance(statement, Loop):
         read = [operand for carry in statement.carries for operand in (carry.initial, carry.next)]
+    elif isinstance(statement, Call):
+        read = [symbol for array in statement.arrays for symbol, _ in array.address.terms]
     elif isinstance(statement, Stage | While | Switch | Barrier):
         read = []
     else:

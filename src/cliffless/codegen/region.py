@@ -7,7 +7,7 @@ saves storing `zeros_like(h)`, `x * scale`, or a transposed or stacked copy of a
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,7 +108,8 @@ class Neighbourhood:
         """The loop, with cheap equations that make its operands or rearrange its results."""
         alone = self.alone(loop)
         if loop.primitive.name != "scan":
-            return alone
+            used = [result for result in alone.results if self._uses[result.value]]
+            return replace(alone, results=used or alone.results)
         scan, makers = Scan(loop), dict(alone.makers)
         invariants, initial, sequences = map(variables, scan.split_inputs(loop.invars))
         # Each lane of any other loop may need all of an invariant, and would make it for itself.

@@ -6,7 +6,7 @@ from cliffless.codegen import ir
 from cliffless.codegen.llvm.scalar import CASTS, EMITTERS
 
 _IN_A_STAGE = ir.Compute, ir.Position, ir.Load, ir.Store, ir.Loop
-_BETWEEN_STAGES = ir.Stage, ir.Loop, ir.While, ir.Switch, ir.Barrier
+_BETWEEN_STAGES = ir.Stage, ir.Loop, ir.While, ir.Switch, ir.Barrier, ir.Call
 
 
 class InvalidKernel(AssertionError):
@@ -40,6 +40,10 @@ class _Verifier:
             if isinstance(each, ir.Stage):
                 self.block(each.body, known | set(each.axes), in_stage=True)
                 continue
+            if isinstance(each, ir.Call):
+                self._written.update(array.buffer for array in each.results if array.buffer)
+                given = (array.buffer for array in each.arrays if array.buffer and all(array.shape))
+                _require(self._written.issuperset(given), "reads what is never written", each)
             if isinstance(each, ir.Switch):
                 _require(each.index in self._written, "reads what is never written", each)
             for inner in ir.bodies_of(each):

@@ -195,7 +195,7 @@ def _trace_restated(function: Callable[..., Any], types: tuple[Any, ...], params
     return trace(functools.partial(function, **dict(params)), list(map(Var, types)))
 
 
-_restated = util.cache(max_size=128)(_trace_restated)  # its key includes JAX's configuration
+_restated = util.cache(max_size=2048)(_trace_restated)  # its key includes JAX's configuration
 
 
 def scan_arity(eqn: Eqn) -> tuple[int, int]:

@@ -1,31 +1,43 @@
-"""The equation that calls a generated kernel.
+"""The equations that call a generated kernel, and the one by which a kernel calls a handler.
 
-It appears only after every transformation, so it needs no derivative or batching rule. Unlike
-`jax.ffi.ffi_call` it takes its result types as given, shardings and manual axes included.
+They appear only after every transformation, so they need no derivative or batching rule. Unlike
+`jax.ffi.ffi_call`, a kernel takes its result types as given, shardings and manual axes included.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import core
 from jax._src.interpreters import mlir
 
 from cliffless.compat.jaxprs import Atom, Eqn, Var, new_eqn
+from cliffless.compat.lowerings import register_callback
 
 kernel_call_p = core.Primitive("cliffless_kernel")
 kernel_call_p.multiple_results = True
-kernel_call_p.def_abstract_eval(lambda *_, results, **__: results)
+kernel_call_p.def_effectful_abstract_eval(lambda *_, results, side_effects, **__: (results, side_effects))
 
 
-def _lower(ctx: Any, *operands: Any, target: str, in_place: Any, attributes: Any, **_: Any) -> Any:
-    ctx = ctx.replace(  # a kernel sees a PRNG key as its words
-        avals_in=[*map(core.physical_aval, ctx.avals_in)],
-        avals_out=[*map(core.physical_aval, ctx.avals_out)],
+def _lower(ctx: Any, *operands: Any, target: str, in_place: Any, **params: Any) -> Any:
+    """A kernel sees a PRNG key as its words. Tokens come last, where it does not look."""
+    ordered = list(ctx.tokens_in.effects())
+    tokens = [core.abstract_token] * len(ordered)
+    own = ctx.replace(
+        avals_in=[*map(core.physical_aval, ctx.avals_in), *tokens],
+        avals_out=[*map(core.physical_aval, ctx.avals_out), *tokens],
     )
-    return jax.ffi.ffi_lowering(target, operand_output_aliases=dict(in_place))(
-        ctx, *operands, **dict(attributes)
+    rule = jax.ffi.ffi_lowering(
+        target, operand_output_aliases=dict(in_place), has_side_effect=bool(params["side_effects"])
     )
+    results = list(
+        rule(own, *operands, *map(ctx.tokens_in.get, ordered), **dict(params["attributes"]))
+    )
+    count = len(ctx.avals_out)
+    if ordered:
+        ctx.set_tokens_out(mlir.TokenSet(dict(zip(ordered, results[count:], strict=True))))
+    return results[:count]
 
 
 mlir.register_lowering(kernel_call_p, _lower)
@@ -42,7 +54,7 @@ def kernel_call(
 ) -> Eqn:
     """Call the FFI target. `in_place` maps an input to the output that overwrites it.
 
-    `like` is the equation that the kernel stands for.
+    `like` is the equation that the kernel stands for, and whose effects it has.
     """
     params = {
         "target": target,
@@ -50,8 +62,42 @@ def kernel_call(
         "in_place": tuple(in_place.items()),
         "attributes": tuple((attributes or {}).items()),
         "results": tuple(output.aval for output in outputs),
+        "side_effects": frozenset(like.effects),
     }
-    return new_eqn(kernel_call_p, inputs, outputs, params, like=like)
+    call = new_eqn(kernel_call_p, inputs, outputs, params, like=like)
+    return call.replace(effects=like.effects)
+
+
+# The number by which XLA's handler finds a Python function, as the two words of a uint64.
+_INDEX = core.ShapedArray((2,), np.dtype(np.uint32))
+_callback_index_p = core.Primitive("cliffless_callback_index")
+_callback_index_p.def_abstract_eval(lambda **_: _INDEX)
+
+
+def _lower_index(ctx: Any, *, callback: Eqn) -> Any:
+    return [mlir.ir_constant(np.array([register_callback(ctx, callback), 0], np.uint32))]
+
+
+mlir.register_lowering(_callback_index_p, _lower_index, cacheable=False)
+
+
+def callback_index(callback: Eqn) -> Eqn:
+    """An equation that hands the executable the callback's function, for a kernel to call."""
+    return new_eqn(_callback_index_p, [], [Var(_INDEX)], {"callback": callback}, like=callback)
+
+
+# Calls a handler for each position along the operands' first `batch` axes. Only kernels lower it.
+routine_p = core.Primitive("cliffless_routine")
+routine_p.multiple_results = True
+
+
+@routine_p.def_abstract_eval
+def _routine_results(first: Any, *_: Any, batch: int, results: Any, **__: Any) -> list[Any]:
+    whole = first.sharding.update(spec=jax.sharding.PartitionSpec())
+    return [
+        first.update(shape=(*first.shape[:batch], *shape), dtype=dtype, weak_type=False, sharding=whole)
+        for shape, dtype in results
+    ]
 
 
 def name_as_written(eqn: Eqn) -> str:

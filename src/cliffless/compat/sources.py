@@ -61,6 +61,14 @@ def is_library(file: str) -> bool:
     return bool(_LIBRARY.search(file))
 
 
+def library_line(eqn: Eqn) -> str | None:
+    """Where an installed library made it, as `package/file.py:line`. None if the user did."""
+    frame = next(source_info_util.user_frames(eqn.source_info.traceback), None)
+    if frame is None or not (folder := _LIBRARY.search(frame.file_name)):
+        return None
+    return f"{frame.file_name[folder.end() + 1 :]}:{frame.start_line}"
+
+
 def hide_from_locations(file: str) -> None:
     """For a file that traces the user's function, and is not the user's code."""
     source_info_util.register_exclusion(file)

@@ -1,6 +1,5 @@
 """Primitives that the generator has no rule for, in terms of those that it has."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +9,14 @@ from jax import lax
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, aval_of
-from cliffless.decompositions import expansions
+from cliffless.decompositions import expansions, householder
 from cliffless.jaxpr.arrays import take_along
 from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.build import Builder, inline
 from cliffless.jaxpr.primitives import has_plain_precision, sides_of
 
-_LONGEST_SORT = 16
-# In Diffrax's and Optimistix's loops. Each is lowered as its implementation, which is plain JAX.
-_OF_EQUINOX = {"unvmap_all", "unvmap_any", "unvmap_max", "select_if_vmap", "maybe_set"}
-_OF_EQUINOX |= {"nonbatchable", "nontraceable", "nondifferentiable_backward", "vprim"}
+_LONGEST_SORT, _LONGEST_RUNNING_TOTAL, _BLOCK = 16, 256, 16
+_MOST_REFLECTIONS, _LONGEST_REFLECTOR = 8, 512
 
 
 def changes_nothing(eqn: Eqn) -> bool:
@@ -58,9 +55,31 @@ def _sort(*arrays: jax.Array, dimension: int, num_keys: int, **_: Any) -> list[j
     return [jnp.moveaxis(take_along(x, order, -1), -1, dimension) for x in moved]
 
 
-@functools.cache
-def _implementation(primitive: Any) -> Callable[..., list[jax.Array]]:
-    return lambda *args, **params: jax.tree.leaves(primitive.impl(*args, **params))
+def _in_blocks(running: Callable[..., jax.Array], combine: Callable[..., jax.Array], neutral: int) -> Callable[..., list[jax.Array]]:
+    """A long running total as XLA computes it: within blocks, and then over the blocks' totals."""
+
+    def blocked(x: jax.Array, *, axis: int, reverse: bool) -> list[jax.Array]:
+        if reverse:
+            return [jnp.flip(blocked(jnp.flip(x, axis), axis=axis, reverse=False)[0], axis)]
+        x, length = jnp.moveaxis(x, axis, -1), x.shape[axis]
+
+        def padded(y: jax.Array, before: int, after: int) -> jax.Array:
+            widths = [(0, 0, 0)] * (y.ndim - 1) + [(before, after, 0)]
+            return lax.pad(y, y.dtype.type(neutral), widths)
+
+        blocks = padded(x, 0, -length % _BLOCK).reshape(*x.shape[:-1], -1, _BLOCK)
+        within = running(blocks, x.ndim)
+        earlier = padded(running(within[..., -1], x.ndim - 1), 1, -1)
+        whole = combine(within, earlier[..., None]).reshape(*x.shape[:-1], -1)
+        return [jnp.moveaxis(whole[..., :length], -1, axis)]
+
+    return blocked
+
+
+def _is_long_and_rounded(running: Eqn) -> bool:
+    """One by one, its terms would have a larger error than XLA's blocks have."""
+    dtype, length = aval_of(running.invars[0]).dtype, shape_of(running.invars[0])[running.params["axis"]]
+    return bool(jnp.issubdtype(dtype, jnp.inexact)) and length > _LONGEST_RUNNING_TOTAL
 
 
 def _is_an_outer_product(product: Eqn) -> bool:
@@ -70,6 +89,12 @@ def _is_an_outer_product(product: Eqn) -> bool:
     return is_plain and sides_of(product).terms == 1 and all(map(size_of, product.invars))
 
 
+def _has_few_reflections(eqn: Eqn) -> bool:
+    is_real = aval_of(eqn.invars[0]).dtype in (jnp.float32, jnp.float64)
+    sides = [sorted(shape_of(matrix)[-2:]) for matrix in (eqn.invars[0], eqn.outvars[0])]
+    return is_real and all(0 < m <= _MOST_REFLECTIONS and n <= _LONGEST_REFLECTOR for m, n in sides)
+
+
 def _is_a_short_sort(sort: Eqn) -> bool:
     is_real = all(getattr(aval_of(x).dtype, "kind", "c") != "c" for x in sort.invars)
     return is_real and shape_of(sort.invars[0])[sort.params["dimension"]] <= _LONGEST_SORT
@@ -77,33 +102,31 @@ def _is_a_short_sort(sort: Eqn) -> bool:
 
 # Each function takes the primitive's operands and parameters, and gives a list of its results.
 FUNCTIONS: dict[str, Callable[..., list[jax.Array]]] = {
+    "cumprod": _in_blocks(lax.cumprod, lax.mul, 1),
+    "cumsum": _in_blocks(lax.cumsum, lax.add, 0),
     "dot_general": expansions.product,
     "empty": lambda shape, dtype, **_: [jnp.zeros(shape, dtype)],
     "erf_inv": _erf_inv,
+    "geqrf": householder.factorise,
+    "householder_product": householder.orthogonal_factor,
+    "ormqr": householder.multiply,
     "reshape": lambda x, dimensions, new_sizes, **_: [x.transpose(dimensions).reshape(new_sizes)],
     "sort": _sort,
     "tile": _tile,
 }
 _ONLY_IF: dict[str, Callable[[Eqn], bool]] = {
+    **dict.fromkeys(("cumprod", "cumsum"), _is_long_and_rounded),
     "dot_general": _is_an_outer_product,
+    **dict.fromkeys(("geqrf", "householder_product", "ormqr"), _has_few_reflections),
     "reshape": lambda eqn: eqn.params["dimensions"] is not None,
     "sort": _is_a_short_sort,
 }
 
 
-def _function_for(eqn: Eqn) -> Callable[..., list[jax.Array]] | None:
-    if (name := eqn.primitive.name) in _OF_EQUINOX:
-        return _implementation(eqn.primitive)
-    return None if name in _ONLY_IF and not _ONLY_IF[name](eqn) else FUNCTIONS.get(name)
-
-
-def applies_to(eqn: Eqn) -> bool:
-    return changes_nothing(eqn) or _function_for(eqn) is not None
-
-
 def restated(eqn: Eqn) -> Jaxpr | None:
-    function = _function_for(eqn)
-    return None if function is None else jaxprs.restate(eqn, function)
+    name = eqn.primitive.name
+    applies = name in FUNCTIONS and (name not in _ONLY_IF or _ONLY_IF[name](eqn))
+    return jaxprs.restate(eqn, FUNCTIONS[name]) if applies else None
 
 
 def holding_finished_lanes(loop: Eqn) -> Jaxpr:

@@ -168,3 +168,7 @@ def windowed(eqn: Eqn, _: Var) -> Iterator[Link]:
     # Many positions may read one table at their own indices, but may not write to it.
     yield Link(0, access.window_axes | batch, spreads=eqn.primitive.name == "gather")
     yield Link(1, dict(enumerate(access.index_axes)), spreads=True)
+
+
+def batched(eqn: Eqn, _: Var) -> Iterator[Link]:
+    return (_in_place(position, eqn.params["batch"]) for position in range(len(eqn.invars)))

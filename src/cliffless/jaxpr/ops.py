@@ -30,6 +30,7 @@ class Kind(enum.Enum):
     LINEAR_ALGEBRA = "factorises a matrix, or solves a system"
     RANDOM = "hashes keys"
     ORDER = "puts elements in order"
+    CALLBACK = "calls a Python function"
     CALL = "runs its body once on its operands, and means nothing more"
     LOOP = "runs its bodies at each step"
     CONTROL = "runs its bodies in some other way, on its last operands"
@@ -219,7 +220,10 @@ OPS: dict[str, Op] = {
     **_each("all_gather all_gather_invariant all_to_all ppermute pbroadcast axis_index", _FREE),
     **_each("tile empty empty2 device_put reshard sharding_constraint layout_constraint", _FREE),
     **_each("optimization_barrier xla_metadata_value platform_index create_token", _FREE),
-    **_each("after_all random_clone debug_callback debug_print check", _FREE),
+    **_each("after_all random_clone check", _FREE),
+    **_each("debug_callback debug_print", Op(Kind.CALLBACK, NOTHING)),
+    **_each("pure_callback io_callback", Op(Kind.CALLBACK)),
+    "cliffless_routine": Op(work=lambda eqn: eqn.params["flops"], axes=axes.batched),
 
     # References, and what a Pallas kernel uses to move data and to wait for it.
     "addupdate": Op(work=arithmetic.size_of_operand(1)),

@@ -7,16 +7,34 @@ from typing import NamedTuple
 from jax.lax import Precision
 from jax.sharding import Sharding
 
-from cliffless.compat.jaxprs import Eqn, Jaxpr, aval_of
+from cliffless.compat.jaxprs import Eqn, Jaxpr, aval_of, restate
+from cliffless.compat.lowerings import traced_function
 from cliffless.jaxpr.atoms import bytes_of, is_array, shape_of, size_of
 from cliffless.jaxpr.axes import contracted
-from cliffless.jaxpr.ops import Kind, op_of
+from cliffless.jaxpr.ops import OPS, Kind, op_of
 
 
 def bodies_of(eqn: Eqn) -> tuple[Jaxpr, ...]:
     """The jaxprs that its `Op` says that it runs."""
     held = (eqn.params.get(parameter, ()) for parameter in op_of(eqn).bodies)
     return tuple(body for each in held for body in (each if isinstance(each, tuple) else (each,)))
+
+
+def implementation(eqn: Eqn, platform: str | None = None) -> Jaxpr | None:
+    """The plain JAX that it is lowered as, if that is how it is lowered.
+
+    Without a platform, only for a library's own primitive, and only if that holds on all of them.
+    """
+    if eqn.effects or (platform is None and eqn.primitive.name in OPS):
+        return None
+    function = traced_function(eqn.primitive, platform)
+    if function is None or not all(map(is_array, (*eqn.invars, *eqn.outvars))):
+        return None
+    traced = restate(eqn, function)
+    # A rule may give other types than its primitive declares, and may keep a Ref to itself.
+    types = [[aval_of(x).dtype, *shape_of(x)] for x in (*eqn.outvars, *traced.outvars)]
+    count = len(eqn.outvars)
+    return traced if types[:count] == types[count:] and not traced.effects else None
 
 
 def called_jaxpr(eqn: Eqn) -> Jaxpr | None:

@@ -19,9 +19,10 @@ from cliffless.compat.jaxprs import (
     Var,
     aval_of,
 )
+from cliffless.compat.kernel_call import kernel_call_p, routine_p
 from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
 from cliffless.jaxpr.ops import MATHS, Kind, op_of, work_of
-from cliffless.jaxpr.primitives import sides_of
+from cliffless.jaxpr.primitives import implementation, sides_of
 from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.walk import subjaxprs
 from cliffless.jaxpr.work import NOTHING
@@ -112,6 +113,8 @@ def _opened(jaxpr: Jaxpr, operands: Sequence[Var | None], uses: list[_Use]) -> l
         op, results = op_of(eqn), read(eqn.invars)
         if op.kind is Kind.CALL:
             results = _opened(eqn.params[op.bodies[0]], results, uses)
+        elif (plain := implementation(eqn)) is not None:
+            results = _opened(plain, results, uses)
         elif op.kind is not Kind.IDENTITY:
             uses.append(_Use(eqn, list(filter(None, results)), [Var(v.aval) for v in eqn.outvars]))
             results = [*uses[-1].results]
@@ -128,7 +131,7 @@ def _step(bodies: Sequence[Jaxpr], machine: Machine) -> Step:
         if subjaxprs(eqn):
             _add_inner(step, eqn, machine)
             continue
-        kind, usage = op_of(eqn).kind, Usage(_work(eqn, machine))
+        kind, usage = op_of(eqn).kind, usage_of(eqn, machine)
         written = eqn.invars[1:] if kind is Kind.UPDATE else results
         is_shared = eqn.primitive.name in MATHS and readers[results[0]] > 1  # too dear to repeat
         if kind not in _FUSED or is_shared or not stored.isdisjoint(results):
@@ -169,6 +172,11 @@ def _add_inner(step: Step, eqn: Eqn, machine: Machine) -> None:
     step.is_threaded |= any(each.is_threaded and not each.is_one_function for each in inner)
 
 
+def usage_of(eqn: Eqn, machine: Machine) -> Usage:
+    """What one operation uses, apart from its launch and from storing its results."""
+    return Usage(_work(eqn, machine))
+
+
 def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
     op, name, size = op_of(eqn), eqn.primitive.name, sum(map(size_of, eqn.outvars))
     if op.kind is Kind.ELEMENTWISE:
@@ -205,9 +213,13 @@ def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
         yield "xla inline product", min(terms, size) > FEW_POSITIONS and not is_call
         if is_call:
             yield from (("xla product", 1), ("xla factor byte", sum(map(bytes_of, eqn.invars))))
+    elif op.kind is Kind.CALLBACK:  # the function itself takes as long in any form
+        yield "xla library call", 1
     elif op.kind is Kind.RANDOM:
         yield from (("xla hash", 1), ("xla hashed word", size))
-    elif op.kind in (Kind.LINEAR_ALGEBRA, Kind.ORDER, Kind.PRODUCT):
+    elif eqn.primitive is kernel_call_p:
+        yield "xla library call", 1
+    elif op.kind in (Kind.LINEAR_ALGEBRA, Kind.ORDER, Kind.PRODUCT) or eqn.primitive is routine_p:
         yield "xla library call", 1
         yield "xla matrix", math.prod(shape_of(eqn.invars[0])[:-2])
         yield "xla inline multiply", (work_of(eqn) or NOTHING).flops

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from llvmlite import ir as llvm
 
 from cliffless.codegen import ir
+from cliffless.codegen.cpu.calling import emit_call
 from cliffless.codegen.cpu.handler import Routine, pointer_at
 from cliffless.codegen.cpu.schedule import Schedule
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, Access
@@ -56,6 +58,15 @@ class _Group(GroupEmitter):
         if buffer.parts == 1:
             return self.pointers[buffer]
         return pointer_at(self.code, self.code.args[0], part() + self._thread.firsts[buffer])
+
+    def call(self, call: ir.Call) -> None:
+        def data_of(array: ir.Array) -> llvm.Value:
+            assert array.buffer is not None
+            terms = (self.starts[cast(ir.Axis, axis)] * n for axis, n in array.address.terms)
+            offset = sum(terms, self.code.constant(array.address.offset))
+            return self.code.offset(self.pointers[array.buffer], offset, array.buffer.dtype.itemsize)
+
+        emit_call(self.code, self.code.args[0], call, data_of)
 
     def approach(self, statement: ir.Load | ir.Store, access: Access) -> None:
         """Fetches for the next groups: the hardware is slow to pick up a strip's short runs."""

@@ -32,8 +32,8 @@ def load_of(body: Sequence[ir.Statement], group: Group, in_loop: bool = False) -
         if isinstance(statement, ir.Stage):
             parts = [(_stage(statement, group), float(in_loop or not has_loop))]
         else:
-            runs = ir.usual_runs(statement)
-            parts = [(load_of(each, group, in_loop=True), runs) for each in ir.bodies_of(statement)]
+            runs, bodies = ir.usual_runs(statement), ir.bodies_of(statement)
+            parts = [(load_of(each, group, True), runs * (not ir.is_rare(each))) for each in bodies]
         for part, runs in parts:
             usage, code_size = usage + part.usage * runs, code_size + part.code_size
     return Load(usage, code_size)

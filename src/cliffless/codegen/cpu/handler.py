@@ -12,7 +12,7 @@ from cliffless.codegen.llvm.vectors import I32, I64, POINTER, Code, Vector
 ENTRY_POINT = "handler"
 
 _HUGE_PAGE_BYTES, _MADV_HUGEPAGE = 2 * 2**20, 14
-_FRAME, _FAILED = -1, -2  # the table's entries before its pointers
+_FRAME, _ERROR = -1, -2  # the table's entries before its pointers
 
 
 class Routine(NamedTuple):
@@ -22,7 +22,6 @@ class Routine(NamedTuple):
         results: The bytes of each, if it is likely to be fresh memory, and otherwise 0.
         emit: Adds `run(table, first, end)` to a module, for a range of the `units` of work.
         smallest, largest: The units that are worth a thread, and that one call may be given.
-        failure: The error that XLA raises if `run` calls `fail`.
     """
 
     operands: int
@@ -31,7 +30,6 @@ class Routine(NamedTuple):
     units: int = 1
     smallest: int = 1
     largest: int = 1
-    failure: str = ""
 
 
 def handler_module(routine: Routine) -> str:
@@ -44,12 +42,7 @@ def handler_module(routine: Routine) -> str:
         _ask_for_huge_pages(code, table, number, size)
     sizes = routine.units, routine.smallest, routine.largest
     threads.share(code, frame, routine.emit(module), table, *sizes)
-    if routine.failure:
-        with code.when(~code.is_null(pointer_at(code, table, _FAILED)), likely=False):
-            message = code.constant_bytes("failure", f"cliffless: {routine.failure}\0".encode())
-            fields = message, I64(abi.RESOURCE_EXHAUSTED)
-            code.builder.ret(abi.call_api(code, frame, abi.API_ERROR_CREATE, *fields))
-    code.builder.ret(POINTER(None))
+    code.builder.ret(pointer_at(code, table, _ERROR))
     return str(module)
 
 
@@ -62,8 +55,19 @@ def frame_of(code: Code, table: llvm.Value) -> llvm.Value:
     return pointer_at(code, table, _FRAME)
 
 
-def fail(code: Code, table: llvm.Value) -> None:
-    code.fetch_and_add(code.offset(table, _FAILED, 8), 1)
+def fail(code: Code, table: llvm.Value, message: str) -> None:
+    """Makes XLA raise this, for want of memory, once every thread has returned."""
+    text = code.constant_bytes("failure", f"cliffless: {message}\0".encode())
+    fields = text, I64(abi.RESOURCE_EXHAUSTED)
+    error = abi.call_api(code, frame_of(code, table), abi.API_ERROR_CREATE, *fields)
+    code.builder.store(error, code.offset(table, _ERROR, 8))
+
+
+def return_error(code: Code, table: llvm.Value, error: llvm.Value) -> None:
+    """Unless the error is null, returns from this function, and has XLA raise it."""
+    with code.when(~code.is_null(error), likely=False):
+        code.builder.store(error, code.offset(table, _ERROR, 8))
+        code.builder.ret_void()
 
 
 def _answer_metadata_query(code: Code, frame: llvm.Value) -> None:
@@ -93,8 +97,8 @@ def _ask_for_huge_pages(code: Code, buffers: llvm.Value, number: int, size: int)
 
 
 def _pointer_table(code: Code, frame: llvm.Value, inputs: int, outputs: int) -> llvm.Value:
-    table = code.offset(code.stack(8 * (inputs + outputs - _FAILED)), -_FAILED, 8)
-    for entry, value in ((_FRAME, frame), (_FAILED, POINTER(None))):
+    table = code.offset(code.stack(8 * (inputs + outputs - _ERROR)), -_ERROR, 8)
+    for entry, value in ((_FRAME, frame), (_ERROR, POINTER(None))):
         code.builder.store(value, code.offset(table, entry, 8))
 
     def copy_pointers(group: int, first: int, count: int) -> None:

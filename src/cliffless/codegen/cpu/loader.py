@@ -2,15 +2,19 @@
 
 import functools
 import hashlib
+import re
 import threading
 import uuid
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 
+from cliffless.codegen.cpu.calling import SYMBOL_PREFIX
 from cliffless.codegen.cpu.handler import ENTRY_POINT
 from cliffless.codegen.cpu.host import Host
 from cliffless.codegen.llvm.library import binding, optimise
+from cliffless.compat.lowerings import handler_address
 from cliffless.jaxpr.findings import Declined
 
 _lock = threading.Lock()
@@ -30,7 +34,8 @@ def register(module_text: str, host: Host) -> str:
     name = f"cliffless_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     with _lock:
         if name not in _loaded:
-            address = _load(name, compile_object(module_text, host))
+            called = set(re.findall(rf'@"{SYMBOL_PREFIX}(\w+)"', module_text))
+            address = _load(name, compile_object(module_text, host), called)
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
             _loaded.add(name)
     return name
@@ -98,8 +103,10 @@ def _linker() -> Any:
     return linker
 
 
-def _load(name: str, object_code: bytes) -> int:
+def _load(name: str, object_code: bytes, handlers: Iterable[str] = ()) -> int:
     builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+    for target in handlers:
+        builder.import_symbol(SYMBOL_PREFIX + target, handler_address(target))
     library = builder.export_symbol(ENTRY_POINT).link(_linker(), name)
     address = library[ENTRY_POINT]
     library.detach()

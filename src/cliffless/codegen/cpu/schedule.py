@@ -30,6 +30,7 @@ _FEWEST_SHARES_IF_SPLIT, _SHARES_PER_CORE, _MOST_WORKSPACE_BYTES = 64, 4, 2**19
 _REGISTERS_PER_GROUP, _REGISTERS_PER_LIGHT_GROUP, _LIGHT_STEP = 4, 8, 4
 _SECONDS_PER_CODE = 0.5e-3  # in LLVM
 _CODE_BUDGET = 400  # cycles in one step of one group, which is a proxy for LLVM's compile time
+_THREADED_SIDE = 64  # of a matrix for which BLAS may start threads of its own
 _STREAMS_PER_STRIP = 8  # what hardware prefetchers follow
 _WAITING_BYTES = 16 * 1024  # of a share's states, to stay in the first-level cache
 
@@ -90,6 +91,8 @@ class Schedule:
 
     @cached_property
     def shares(self) -> int:
+        if any(max(map(_side_of, call.arrays), default=0) >= _THREADED_SIDE for call in ir.calls_in(self.kernel.body)):
+            return 1
         fitting = max(self.groups // 2, _MOST_WORKSPACE_BYTES // max(self.workspace[1], 1))
         most = max(_FEWEST_SHARES_IF_SPLIT, _SHARES_PER_CORE * self.machine.cores)
         worthwhile = int(self.groups * self.machine.seconds(self.load.usage) / _SECONDS_PER_SHARE)
@@ -137,10 +140,15 @@ class Schedule:
         return any(isinstance(s, ir.Value) or s in self.kernel.lanes for s, _ in each.address.terms)
 
 
+def _side_of(array: ir.Array) -> float:
+    return math.sqrt(math.prod(array.shape)) * (len(array.shape) > 1)
+
+
 def is_scalar(kernel: ir.Kernel) -> bool:
     """Whether it is one scan in which each lane has only scalars."""
     others = [each for each in ir.walk(kernel.body) if ir.bodies_of(each)]
     others = [each for each in others if not isinstance(each, ir.Stage) or each.axes]
+    others += ir.calls_in(kernel.body)
     return len(others) == 1 and isinstance(others[0], ir.Loop) and others[0] in kernel.body
 
 
@@ -150,7 +158,7 @@ def schedules(kernel: ir.Kernel, machine: Machine) -> Iterator[Schedule]:
         yield from _across_lanes(kernel, machine)
         return
     yield Schedule(kernel, Group(machine.vector_bytes), machine)
-    if not kernel.lanes:
+    if not kernel.lanes or ir.calls_in(kernel.body):  # a handler takes one lane's arrays
         return
     buffers = (b for statement in kernel.body for b in workspace.buffers_in(statement))
     full = machine.vector_bytes // (8 if any(b.dtype == ir.FLOAT64 for b in buffers) else 4)

@@ -44,6 +44,8 @@ class GroupEmitter:
                     self._switch(statement)
                 case ir.Barrier():
                     self.barrier()
+                case ir.Call():
+                    self.call(statement)
                 case _:
                     raise NotImplementedError(f"{statement} cannot stand between stages")
 
@@ -57,6 +59,9 @@ class GroupEmitter:
 
     def barrier(self) -> None:
         """Waits for the group's other threads, of which a CPU has none."""
+
+    def call(self, call: ir.Call) -> None:
+        raise NotImplementedError(f"this target cannot call {call.target}")
 
     def is_unrolled(self, loop: ir.Loop) -> bool:
         return loop.unrolled
@@ -133,6 +138,9 @@ class GroupEmitter:
             builder.position_at_end(block)
             self.run(branch)
             builder.branch(after)
+        weights = [1 if ir.is_rare(branch) else 2000 for branch in switch.branches]
+        if min(weights) < max(weights):
+            jump.set_weights([weights[-1], *weights[:-1]])
         builder.position_at_end(after)
 
 

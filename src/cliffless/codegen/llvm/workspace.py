@@ -11,6 +11,8 @@ def buffers_in(statement: ir.Statement) -> Iterator[ir.Buffer]:
     for inner in ir.walk([statement]):
         if isinstance(inner, ir.Load | ir.Store):
             yield inner.buffer
+        elif isinstance(inner, ir.Call):
+            yield from (array.buffer for array in inner.arrays if array.buffer)
         elif isinstance(inner, ir.While | ir.Switch):
             yield inner.flag if isinstance(inner, ir.While) else inner.index
 

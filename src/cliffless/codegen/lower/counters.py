@@ -52,7 +52,7 @@ def _stepped_carries(loop: Loop) -> Iterator[tuple[Var, Atom, Node]]:
 
 def _upper_limits(test: Body) -> Iterator[tuple[Var, int]]:
     """The variables that are below a constant whenever the test holds."""
-    makers = {node.outvars[0]: node for node in test.nodes}
+    makers = {var: node for node in test.nodes for var in node.outvars}
     needed = [] if shape_of(test.results[0]) else variables(test.results)
     for var in needed:  # it grows meanwhile
         if name_of(makers.get(var)) == "and":

@@ -22,7 +22,7 @@ def stored_in(body: Body, lanes: Lanes) -> set[Var]:
 
     # For each array, the ways in which its elements are asked for. None stands for many ways.
     asks: defaultdict[Var, set[object]] = defaultdict(set)
-    is_one_stage = all(size(result) == 1 for result in body.results)  # see `Memory.write_all`
+    is_one_stage = all(size(result) <= 1 for result in body.results)  # see `Memory.write_all`
     for position, result in enumerate(body.results):
         if isinstance(result, Var):
             asks[result].add(0 if is_one_stage else position)
@@ -35,9 +35,10 @@ def stored_in(body: Body, lanes: Lanes) -> set[Var]:
             constants.update(node.outvars)
     stored: set[Var] = set()
     for node in reversed(body.nodes):
-        name, result = name_of(node), node.outvars[0]
+        name = name_of(node)
         ways: set[object] = {None}
-        if isinstance(node, Eqn) and is_on_demand(node):
+        if is_lookup := isinstance(node, Eqn) and is_on_demand(node):
+            result = node.outvars[0]
             ways = {way for var in node.outvars for way in asks[var]}
             is_free = name in _FREE or result in lanes.recomputed or result in constants
             if not is_free and (len(ways) > 1 or None in ways):
@@ -51,7 +52,6 @@ def stored_in(body: Body, lanes: Lanes) -> set[Var]:
             or (kind_of(node) is Kind.REDUCTION and size(node.invars[0]) >= _FEWEST_FUSED_TERMS)
         ):
             ways = {node}
-        is_lookup = isinstance(node, Eqn) and is_on_demand(node)
         for var in variables(node.invars):
             # A broadcast repeats elements, and a part is computed faster with the rest.
             asks[var] |= {None} if is_lookup and size(var) != size(result) else ways

@@ -11,6 +11,7 @@ from cliffless.codegen.ir import Axis
 from cliffless.codegen.lower.program import (
     Body,
     Branching,
+    Call,
     Loop,
     Node,
     Update,
@@ -49,6 +50,8 @@ class Lanes:
         if body is None or (loop := body.loop) is None:
             return
         self._cut = list(loop.sequences)
+        # A callback has to run once, on whole arrays.
+        at_most_one |= any(isinstance(n, Call) and n.index for n in every_node(body.nodes))
         if not at_most_one and any(size_of(var) > 1 for var in (*loop.carries, *loop.body.results)):
             self._anywhere = set() if sharded else _from_operands_alone(body, loop)
             self._find_lanes(body, loop)
@@ -151,6 +154,8 @@ class Lanes:
                 (changed, indexed), data = windowed(node.eqn, result), node.eqn.invars[2]
                 self._link(result, data, changed.kept.items())
                 self._link(node.eqn.invars[1], data, indexed.kept.items(), spreads=True)
+        elif isinstance(node, Call):
+            self._visit(node.eqn)
         elif (links := op_of(node).axes) is None:
             for atom in (*node.invars, *node.outvars):
                 self._mix(atom, range(len(shape_of(atom))))

@@ -84,7 +84,12 @@ class Memory:
     def stage(self) -> Iterator[StageWriter]:
         writer = StageWriter(self)
         yield writer
-        self.statements.append(writer.finish())
+        self._add(writer)
+
+    def _add(self, writer: StageWriter) -> None:
+        stage = writer.finish()
+        if all(axis.extent for axis in stage.axes):
+            self.statements.append(stage)
 
     def copy(self, atom: Atom) -> Place:
         place = self.allocate(atom)
@@ -101,7 +106,7 @@ class Memory:
         return self.place_of(atom) or self.save(atom)
 
     def write(self, place: Place, atom: Atom) -> None:
-        if self.place_of(atom) == place:
+        if not size_of(atom) or self.place_of(atom) == place:
             return
         writer = StageWriter(self)
         index = writer.over(atom)
@@ -114,11 +119,11 @@ class Memory:
             self.write(place, atom)
         else:
             writer.store(place, index, item)
-            self.statements.append(writer.finish())
+            self._add(writer)
 
     def write_all(self, assignments: Iterable[tuple[Place, Atom]]) -> None:
         """Writes the arrays as if every one were read before any is written."""
-        pending = [(place, atom) for place, atom in assignments if self.place_of(atom) != place]
+        pending = [(place, atom) for place, atom in assignments if size_of(atom) and self.place_of(atom) != place]
         if len(pending) > 1 and all(self.size(atom) == 1 for _, atom in pending):
             self._write_scalars(pending)
             return

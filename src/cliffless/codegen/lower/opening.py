@@ -2,31 +2,33 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
+from itertools import compress
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
 from cliffless.codegen.ir import BFLOAT16
-from cliffless.codegen.lower import elementwise
+from cliffless.codegen.lower import support
+from cliffless.codegen.lower.folding import Folder, scalar
 from cliffless.codegen.lower.places import scalars_in
-from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update
-from cliffless.codegen.lower.translator import RULES
+from cliffless.codegen.lower.program import Body, Branching, Call, Loop, Node, Update
+from cliffless.codegen.lower.pruning import prune
 from cliffless.codegen.region import Region
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
-from cliffless.compat.kernel_call import name_as_written
+from cliffless.compat.kernel_call import callback_index
 from cliffless.compat.tags import Tag
 from cliffless.decompositions import restatements
-from cliffless.decompositions.expansions import LINEAR_ALGEBRA, RANDOM, expansion
+from cliffless.decompositions.expansions import expansion
 from cliffless.jaxpr.atoms import identity_of, literal_value, shape_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import live_eqns, variables
 from cliffless.jaxpr.findings import Declined
-from cliffless.jaxpr.ops import IDENTITIES, VIEWS, Kind, named, op_of
-from cliffless.jaxpr.primitives import called_jaxpr
+from cliffless.jaxpr.ops import IDENTITIES, VIEWS, Kind, op_of
 from cliffless.jaxpr.scans import Scan
-from cliffless.jaxpr.walk import subjaxprs
 from cliffless.perf.choice import TOO_LARGE
 
-LOWERED = elementwise.SUPPORTED | VIEWS | named(Kind.LOOKUP) | RULES.keys()
-_REPLACED = {*IDENTITIES, *LINEAR_ALGEBRA, *RANDOM, *named(Kind.UPDATE), "platform_index"}
-SUPPORTED = LOWERED | _REPLACED | restatements.FUNCTIONS.keys()  # some only at small sizes
 _MOST_NODES = 6000
 
 
@@ -35,12 +37,10 @@ def opened(
 ) -> tuple[Body, list[Eqn]]:
     """The region's program, and the library calls that it expands.
 
-    `check_product` may decline at the first large product, which spares a stack of layers the rest
-    of the work.
+    `check_product` may decline a large product, which spares a stack of layers the rest of the work.
     """
-    for eqn in dict.fromkeys(region.makers.values()):
-        screen(eqn, check_product, set())
-    opener, names = _Opener(context, check_product), dict[Var, Atom]()
+    support.screen(list(dict.fromkeys(region.makers.values())), context, check_product)
+    opener, names = _Opener(context), dict[Var, Atom]()
 
     def value_of(atom: Atom) -> Atom:
         if isinstance(atom, Literal) or (eqn := region.makers.get(atom)) is None:
@@ -52,91 +52,87 @@ def opened(
         return names[atom]
 
     body = Body(opener.nodes, [value_of(result.value) for result in region.results])
+    prune(body)
     if (loop := body.loop) is not None and loop.test is None:
         pairs = zip(loop.rows, map(identity_of, loop.sequences), strict=True)
         loop.ramps = {row: region.ramps[x] for row, x in pairs if x in region.ramps}
-        if not set(loop.outvars) <= set(variables(body.results)):
-            loop.keep(set(variables(body.results)))
     return body, opener.expanded
 
 
-def _unsupported(eqn: Eqn) -> Declined:
-    advice = "if it does not depend on the carry, apply it to the whole sequence outside the loop"
-    return Declined("primitive", f"kernels do not support `{name_as_written(eqn)}`; {advice}")
-
-
-def screen(eqn: Eqn, check_product: Callable[[Eqn], None], seen: set[Jaxpr]) -> None:
-    """Declines what `_Opener` would, before it spends time on the rest of a large body."""
-    name, bodies = eqn.primitive.name, list(subjaxprs(eqn))
-    is_decided = name == "cond" and (
-        eqn.params.get("branches_platforms") or isinstance(eqn.invars[0], Literal)
-    )
-    for body in () if is_decided else bodies:
-        if body not in seen:
-            seen.add(body)
-            for inner in live_eqns(body.eqns, body.outvars):
-                screen(inner, check_product, seen)
-    if name == "dot_general":
-        check_product(eqn)
-    elif not (bodies or name in LOWERED or name in _REPLACED or restatements.applies_to(eqn)):
-        raise _unsupported(eqn)
-
-
 class _Opener:
-    def __init__(self, context: Context, check_product: Callable[[Eqn], None]) -> None:
-        self._check_product = check_product
+    def __init__(self, context: Context) -> None:
         self.nodes: list[Node] = []
         self.expanded: list[Eqn] = []
-        self._context, self._count, self._depth = context, 0, 0
+        self._context, self._folder, self._count, self._depth = context, Folder(), 0, 0
         self._seen: dict[Hashable, Sequence[Atom]] = {}
 
     def add(self, eqn: Eqn, operands: Sequence[Atom]) -> list[Atom]:
         name, params = eqn.primitive.name, eqn.params
         if name in IDENTITIES or restatements.changes_nothing(eqn):
             return list(operands)
-        if (
-            called := params["call"] if name == "custom_vmap_call" else called_jaxpr(eqn)
-        ) is not None:
-            if type(tag := params.get("name")) is Tag and "kernel" in tag.rewriter.disabled:
-                raise Declined("disabled", "the body calls a function that disables the pass")
-            return self._inline(called, operands)
-        if name == "custom_linear_solve":
-            return self._inline(*jaxprs.solver_of(eqn.replace(invars=list(operands))))
-        if name in LINEAR_ALGEBRA or name in RANDOM:
+        if type(tag := params.get("name")) is Tag and "kernel" in tag.rewriter.disabled:
+            raise Declined("disabled", "the body calls a function that disables the pass")
+        if support.is_idle(eqn) and name not in support.LOWERED:
+            return self._empty(eqn, eqn.outvars)
+        if name == "scan" and not params["length"]:
+            stacked = self._empty(eqn, Scan(eqn).stacked)
+            return [*Scan(eqn).split_inputs(operands)[1], *stacked]
+        if support.is_expanded(eqn, self._context):
             return self._expand(eqn, operands)
-        if (restated := restatements.restated(eqn)) is not None:
-            return self._inline(restated, operands)
+        if (plain := support.stand_in(eqn, self._context)) is not None:
+            return self._inline(plain, operands)
         if name == "platform_index":
             return [jaxprs.index_literal(self._branch_for_platform(params["platforms"]))]
         if name == "cond":
             return self._cond(eqn, operands)
-        if name == "dot_general":
-            self._check_product(eqn)
-        if name == "convert_element_type" and aval_of(operands[0]).dtype == BFLOAT16:
-            operands = [self._never_stored(operands[0])]
+        if name in support.LOWERED:
+            return self._computed(eqn, operands)
         results = [Var(var.aval) for var in eqn.outvars]
         new = eqn.replace(invars=list(operands), outvars=results)
-        if name in ("scan", "while"):
-            self._append(self._scan(Scan(new)) if name == "scan" else self._while(new))
+        if name == "while":
+            return self._without_fixed_carries(self._while(new), new)
+        if name == "scan":
+            self._append(self._scan(Scan(new)))
         elif op_of(eqn).kind is Kind.UPDATE:
             if name == "scatter" and params["update_jaxpr"] is not None:
                 raise Declined("parameter", "a scatter applies a function; use `set` or `add`")
             self._append(Update(new, operands[0], results, op_of(eqn).combine))
-        elif name not in LOWERED:
-            raise _unsupported(eqn)
-        elif any(isinstance(operand, Var) for operand in operands):
-            key = name, *map(identity_of, operands), *params.items()
+        else:
+            support.screen([eqn], self._context, lambda _: None, is_rare=True)
+            self._append(Call(new, callback_index(eqn) if op_of(eqn).kind is Kind.CALLBACK else None))
+        return list(results)
+
+    def _computed(self, eqn: Eqn, operands: Sequence[Atom]) -> list[Atom]:
+        """Adds an equation that the translator has a rule for, unless its results are at hand."""
+        name, results = eqn.primitive.name, [Var(var.aval) for var in eqn.outvars]
+        if (same := self._folder.operand(eqn, operands)) is not None:
+            return [same]
+        if (number := self._folder.constant(eqn, operands)) is not None:
+            literal, shape = scalar(number, results[0]), shape_of(results[0])
+            if not shape:
+                return [literal]
+            self._folder.fill(results[0], number)
+            spread = {"shape": shape, "broadcast_dimensions": (), "sharding": None}
+            eqn, operands = eqn.replace(primitive=lax.broadcast_in_dim_p, params=spread), [literal]
+        elif name == "convert_element_type" and aval_of(operands[0]).dtype == BFLOAT16:
+            operands = [self._never_stored(operands[0])]
+        if variables(operands):
+            key = name, *map(identity_of, operands), *eqn.params.items()
             if key in self._seen:
                 return list(self._seen[key])
             self._seen[key] = results
-            self._append(new)
-        else:
-            self._append(new)
+        self._append(eqn.replace(invars=list(operands), outvars=results))
         return list(results)
+
+    def _empty(self, like: Eqn, arrays: Sequence[Var]) -> list[Atom]:
+        types = [aval_of(var) for var in arrays]
+        with like.ctx.manager, jax.enable_x64(True):
+            zeros = jaxprs.trace(lambda: [jnp.zeros(t.shape, t.dtype) for t in types], [])
+        return self._inline(zeros, [])
 
     def _never_stored(self, atom: Atom) -> Atom:
         """A copy with no other user. XLA widens a bfloat16 result before it is rounded."""
-        maker = next((n for n in reversed(self.nodes) if n.outvars[0] is atom), None)
+        maker = next((n for n in reversed(self.nodes) if any(var is atom for var in n.outvars)), None)
         if not isinstance(maker, Eqn) or op_of(maker).kind is not Kind.ELEMENTWISE:
             return atom
         self._append(maker.replace(outvars=[copy := Var(atom.aval)]))
@@ -164,8 +160,6 @@ class _Opener:
         return renamed(jaxpr.outvars)
 
     def _expand(self, eqn: Eqn, operands: Sequence[Atom]) -> list[Atom]:
-        if "small_ops" in self._context.disabled:
-            raise Declined("disabled", f"`{eqn.primitive.name}` needs `small_ops`, which is off")
         self.expanded += [] if self._depth else [eqn]
         self._depth += 1
         results = self._inline(expansion(eqn), operands)
@@ -197,13 +191,23 @@ class _Opener:
         return list(results)
 
     def _scan(self, scan: Scan) -> Loop:
-        if not scan.length:
-            raise Declined("empty", "an inner loop has no steps")
         invariants, initial, sequences = scan.split_inputs(scan.eqn.invars)
         _, carries, rows = scan.split_inputs([Var(var.aval) for var in scan.body.invars])
         body = self._body(scan.body, [*invariants, *carries, *rows])
         steps = [*rows], [*sequences], scan.length, scan.reverse
         return Loop(body, [*carries], [*initial], scan.eqn.outvars, None, *steps)
+
+    def _without_fixed_carries(self, loop: Loop, like: Eqn) -> list[Atom]:
+        """Adds a while loop, and returns its results. JAX does not see through calls for these."""
+        moves = [new is not old for new, old in zip(loop.body.results, loop.carries, strict=True)]
+        results: list[Atom] = [*loop.outvars]
+        for i in (i for i, moving in enumerate(moves) if not moving):
+            results[i], carry = loop.initial[i], loop.carries[i]
+            self._append(jaxprs.new_eqn(lax.copy_p, [results[i]], [carry], {}, like=like))
+        for each in (loop.body.results, loop.carries, loop.initial, loop.outvars):
+            each[:] = compress(each, moves)  # type: ignore[assignment]
+        self._append(loop)
+        return results
 
     def _while(self, eqn: Eqn) -> Loop:
         tests, steps = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]

@@ -19,9 +19,11 @@ def overwriting(translation: Translation, region: Region) -> ir.Kernel:
         if isinstance(each, ir.Load | ir.Store):
             accesses[each.buffer].append((order, each))
     pairs = dict(kernel.in_place)
+    passed_on = {array.buffer for call in ir.calls_in(kernel.body) for array in call.arrays}
     for source, at in ir.first_parts(kernel.inputs).items():
         operand = operands[at]
-        if isinstance(operand, Var) and operand in region.reusable and source.parts == 1:
+        is_own = source.parts == 1 and source not in passed_on
+        if isinstance(operand, Var) and operand in region.reusable and is_own:
             for target, result in zip(kernel.outputs, region.results, strict=True):
                 old, new = aval_of(operand), aval_of(result.parts[0])
                 is_free = target.parts == 1 and source not in pairs and target not in pairs.values()

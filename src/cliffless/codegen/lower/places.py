@@ -18,8 +18,6 @@ from cliffless.jaxpr.findings import Declined
 def scalars_in(atom: Atom) -> tuple[np.dtype, int]:
     """The type and number of the scalars in one element. Raises `Declined` for other types."""
     dtype = aval_of(atom).dtype if is_array(atom) else atom.aval
-    if not size_of(atom):
-        raise Declined("empty", "an array is empty")
     if isinstance(dtype, np.dtype) and dtype.kind == "c":
         return np.finfo(dtype).dtype, 2
     if isinstance(dtype, np.dtype) and dtype in ir.DTYPES:
@@ -68,6 +66,19 @@ class Place:
         size, axes = math.prod(shape), tuple(filter(None, lanes.of(atom)))
         buffer = ir.Buffer(dtype, count * size, lanes=axes)
         return cls(buffer, strides_of(shape), tuple(range(0, count * size, size)))
+
+    @classmethod
+    def dense(cls, atom: Atom, lanes: Lanes, order: Sequence[int]) -> "Place":
+        """A new place for a lane's part, as C lays out the array with its axes in this order."""
+        place, shape = cls.scratch(atom, lanes), lanes.own_shape(atom)
+        count = len(place.scalars)
+        strides = dict(zip(order, strides_of(tuple(shape[a] for a in order), count), strict=True))
+        return cls(place.buffer, tuple(map(strides.__getitem__, sorted(order))), (*range(count),))
+
+    def is_laid_out_like(self, other: "Place | None") -> bool:
+        if other is None or other.buffer.parts > 1:
+            return False
+        return (self.strides, self.scalars) == (other.strides, other.scalars)
 
     def address(self, index: Sequence[Affine]) -> Affine:
         address = self.start

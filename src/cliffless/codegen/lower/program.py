@@ -1,12 +1,11 @@
 """A region with its calls opened. A variable is defined once, and inner bodies see outer ones."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import TypeAlias
 
 from cliffless.compat.jaxprs import Atom, Eqn, Var
-from cliffless.jaxpr.dataflow import live_eqns, variables
+from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.ops import Kind, axis_map, op_of
 
 
@@ -30,12 +29,12 @@ class Body:
         return next((node for node in self.nodes[::-1] if isinstance(node, Loop)), None)
 
 
-class _Pure:
-    effects: frozenset[object] = frozenset()
+def _have_effects(bodies: Sequence[Body]) -> bool:
+    return any(node.effects for body in bodies for node in body.nodes)
 
 
 @dataclass(eq=False)
-class Loop(_Pure):
+class Loop:
     """A scan, or with a `test` a while loop. Results are the carries, then the stacked values.
 
     `ramps` has the first value and the step of each row that comes from an `arange`.
@@ -61,27 +60,13 @@ class Loop(_Pure):
         outer = (var for body in self.bodies for var in body.outer(*self.carries, *self.rows))
         return [*self.initial, *self.sequences, *outer]
 
-    def keep(self, wanted: Collection[Var]) -> None:
-        """Drops a scan's other results, but for the carries and rows that these depend on."""
-        kept = [var in wanted for var in self.outvars]
-        while True:
-            results = list(compress(self.body.results, kept))
-            step = Body(live_eqns(self.body.nodes, results), results, self.body.laid_out)
-            read = set(step.outer())
-            missing = [i for i, carry in enumerate(self.carries) if carry in read and not kept[i]]
-            if not missing:
-                break
-            kept = [is_kept or i in missing for i, is_kept in enumerate(kept)]
-        rows = [row in read for row in self.rows]
-        self.body, self.outvars = step, list(compress(self.outvars, kept))
-        self.carries = list(compress(self.carries, kept))
-        self.initial = list(compress(self.initial, kept))
-        self.rows = list(compress(self.rows, rows))
-        self.sequences = list(compress(self.sequences, rows))
+    @property
+    def effects(self) -> bool:
+        return _have_effects(self.bodies)
 
 
 @dataclass(eq=False)
-class Branching(_Pure):
+class Branching:
     index: Atom
     bodies: list[Body]
     outvars: list[Var]
@@ -90,9 +75,13 @@ class Branching(_Pure):
     def invars(self) -> list[Atom]:
         return [self.index, *(var for body in self.bodies for var in body.outer())]
 
+    @property
+    def effects(self) -> bool:
+        return _have_effects(self.bodies)
+
 
 @dataclass(eq=False)
-class Update(_Pure):
+class Update:
     """`target` with the windows of a scatter or a `dynamic_update_slice` changed.
 
     Attributes:
@@ -105,13 +94,34 @@ class Update(_Pure):
     outvars: list[Var]
     combine: str | None
     masks: tuple[tuple[Atom, bool], ...] = ()
+    effects = False
 
     @property
     def invars(self) -> list[Atom]:
         return [self.target, *self.eqn.invars[1:], *(mask for mask, _ in self.masks)]
 
 
-Node: TypeAlias = Eqn | Loop | Branching | Update
+@dataclass(eq=False)
+class Call:
+    """An equation that an FFI handler runs. For a callback, `index` says which function."""
+
+    eqn: Eqn
+    index: Eqn | None
+
+    @property
+    def invars(self) -> list[Atom]:
+        return [*self.eqn.invars, *(self.index.outvars if self.index else ())]
+
+    @property
+    def outvars(self) -> list[Var]:
+        return self.eqn.outvars
+
+    @property
+    def effects(self) -> bool:
+        return bool(self.eqn.effects)
+
+
+Node: TypeAlias = Eqn | Loop | Branching | Update | Call
 
 
 def name_of(node: Node | None) -> str:

@@ -21,8 +21,7 @@ from cliffless.jaxpr.ops import op_of
 from cliffless.jaxpr.primitives import factor_axes, has_plain_precision
 
 # Summed one by one, more terms than these would have a larger error than XLA's trees have.
-LONGEST_CHAIN, _LONGEST_RUNNING_TOTAL = 512, 256
-LONG_SUM = "a sum is so long that XLA is both faster and more accurate"
+_LONGEST_CHAIN, _BLOCK = 512, 128
 _PARTIAL_TOTALS, _PARTIAL_TOTALS_OF_ONE = 8, 32
 
 Term = Callable[[StageWriter, Index, Index], Item]
@@ -53,6 +52,15 @@ def _total(
     writer: StageWriter, op: str, dtype: np.dtype, extents: Shape, term: Callable[[Index], Item]
 ) -> Item:
     """A short total is a tree, which has the least latency."""
+    if not all(extents):
+        return _identity(op, dtype)
+    if extents and extents[0] > _LONGEST_CHAIN:
+        blocks, rest = divmod(extents[0], _BLOCK)
+        whole = _total(writer, op, dtype, (blocks, _BLOCK, *extents[1:]), lambda at: term((at[0] * _BLOCK + at[1], *at[2:])))
+        if not rest:
+            return whole
+        after = _total(writer, op, dtype, (rest, *extents[1:]), lambda at: term((at[0] + blocks * _BLOCK, *at[1:])))
+        return writer.do(op, whole, after)
     if math.prod(extents) > MOST_UNROLLED_TERMS:
         # Each run of the last axis gets a total of its own, so that errors do not pile up.
         def add(index: Index, total: Item) -> list[Item]:
@@ -77,15 +85,12 @@ def _reduce(
     They are then taken a vector at a time, into partial totals that a second stage combines.
     """
     dtype, place = _accumulator(result), memory.allocate(result)
-    is_rounded = op == "add" and dtype.kind in "fc"
     length, width = extents[-1] if extents else 1, 1
     if is_last and 1 < length < 2 * _PARTIAL_TOTALS <= math.prod(extents):
         width = length
     elif is_last and length >= 2 * _PARTIAL_TOTALS:
         is_long = memory.size(result) == 1 and length >= 4 * _PARTIAL_TOTALS_OF_ONE
         width = _PARTIAL_TOTALS_OF_ONE if is_long else _PARTIAL_TOTALS
-    if is_rounded and max(*extents[:-1], length // width, 1) > LONGEST_CHAIN:
-        raise Declined("accuracy", LONG_SUM)
     even = length - length % width
     if width > 1:
         shape, buffer = memory.lanes.own_shape(result), place.buffer
@@ -194,8 +199,6 @@ def running_total(memory: Memory, eqn: Eqn) -> None:
     (operand,), (result,), axis = eqn.invars, eqn.outvars, eqn.params["axis"]
     op, length = _combiner(eqn), shape_of(result)[axis]
     place, dtype = memory.allocate(result), _accumulator(result)
-    if op in ("add", "mul") and dtype.kind in "fc" and length > _LONGEST_RUNNING_TOTAL:
-        raise Declined("accuracy", "a cumulative sum is so long that XLA's is more accurate")
     with memory.stage() as writer:
         index = writer.over(result, {axis: Affine()})
 

@@ -56,11 +56,15 @@ def _varying(body: Body, changing: set[Var]) -> set[Var]:
     return varying
 
 
+def _varies(node: Node, varying: set[Var]) -> bool:
+    return not isinstance(node, Eqn) or node.outvars[0] in varying
+
+
 def _without_invariants(body: Body, changing: set[Var]) -> list[Node]:
     """Returns the nodes that it took out."""
     varying = _varying(body, changing)
-    invariant = [node for node in body.nodes if node.outvars[0] not in varying]
-    body.nodes = [node for node in body.nodes if node.outvars[0] in varying]
+    invariant = [node for node in body.nodes if not _varies(node, varying)]
+    body.nodes = [node for node in body.nodes if _varies(node, varying)]
     return invariant
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 from cliffless.codegen import ir
 from cliffless.codegen.ir import Affine
-from cliffless.codegen.lower import counters, reductions, writes
+from cliffless.codegen.lower import calls, counters, reductions, writes
 from cliffless.codegen.lower.fusion import stored_in
 from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.memory import Memory
@@ -14,6 +14,7 @@ from cliffless.codegen.lower.places import Place
 from cliffless.codegen.lower.program import (
     Body,
     Branching,
+    Call,
     Loop,
     Update,
     every_node,
@@ -96,6 +97,8 @@ class _Translator:
                     writes.update(memory, node, needed)
                 elif isinstance(node, Loop):
                     self._loop(node, needed)
+                elif isinstance(node, Call):
+                    calls.call(memory, node)
                 else:
                     self._branching(node, needed)
             elif is_on_demand(node):

@@ -10,7 +10,7 @@ from cliffless.codegen.lower.memory import Memory
 from cliffless.codegen.lower.places import strides_of
 from cliffless.codegen.lower.program import Update
 from cliffless.compat.jaxprs import Atom, Eqn
-from cliffless.jaxpr.atoms import shape_of
+from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.indexing import indexing_of
 
 
@@ -64,8 +64,11 @@ def relabel(memory: Memory, reshape: Eqn) -> None:
 def update(memory: Memory, node: Update, needed: Sequence[Atom]) -> None:
     """Writes an update in place. A scatter takes its windows in order."""
     eqn, place = node.eqn, memory.claim(node.target, [*needed, *node.invars[1:]])
+    memory.bind(node.outvars[0], place)
     access = None if eqn.primitive.name == "dynamic_update_slice" else indexing_of(eqn)
     data, in_turn = eqn.invars[1 if access is None else 2], {}
+    if not size_of(data) or not size_of(node.target):
+        return
     if access is not None:
         apart = {access.index_axes[partner] for partner in access.batching.values()}
         sizes = {axis: shape_of(data)[axis] for axis in access.index_axes if axis not in apart}
@@ -87,4 +90,3 @@ def update(memory: Memory, node: Update, needed: Sequence[Atom]) -> None:
         )
     for counter in reversed(in_turn.values()):
         memory.statements.append(ir.Loop(counter, (), (memory.statements.pop(),)))
-    memory.bind(node.outvars[0], place)

@@ -18,11 +18,11 @@ from cliffless.codegen.cpu.emitter import routine_of
 from cliffless.codegen.cpu.host import host
 from cliffless.codegen.cpu.schedule import Schedule, schedules
 from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
-from cliffless.codegen.lower.opening import opened, screen
+from cliffless.codegen.lower.opening import opened
+from cliffless.codegen.lower.support import screen
 from cliffless.codegen.lower.overwriting import overwriting
 from cliffless.codegen.lower.places import scalars_in
-from cliffless.codegen.lower.program import Body, every_node, name_of
-from cliffless.codegen.lower.reductions import LONG_SUM, LONGEST_CHAIN
+from cliffless.codegen.lower.program import Body, Branching, Call, Loop, every_node, name_of
 from cliffless.codegen.lower.tidying import tidied
 from cliffless.codegen.lower.translator import translations
 from cliffless.codegen.region import Neighbourhood, Region
@@ -93,7 +93,7 @@ def supports(loop: Eqn, context: Context) -> bool:
     """Whether CPU kernels have its primitives and types, which is quick to find out."""
     try:
         check_may_be_a_kernel(loop, context)
-        screen(loop, _check_product, set())
+        screen([loop], context, _check_product)
         list(map(scalars_in, loop.outvars))
     except Declined:
         return False
@@ -124,7 +124,20 @@ def options_for(loop: Eqn, around: Neighbourhood, context: Context, machine: Mac
 
 
 def usage_of(options: Options, schedule: Schedule) -> Usage:
-    return schedule.usage + xla.streaming(options.loop) * (1 / schedule.speed_up)
+    shared = xla.streaming(options.loop) + _in_calls(options.body, schedule.machine)
+    return schedule.usage + shared * (1 / schedule.speed_up)
+
+
+def _in_calls(body: Body, machine: Machine) -> Usage:
+    """What the handlers take that a kernel calls. They take the same when XLA calls them."""
+    usage = Usage()
+    for node in body.nodes:
+        if isinstance(node, Call):
+            usage += xla.usage_of(node.eqn, machine)
+        elif isinstance(node, Loop | Branching):
+            runs = node.length or ASSUMED_TRIPS if isinstance(node, Loop) else 1 / len(node.bodies)
+            usage = sum((_in_calls(inner, machine) * runs for inner in node.bodies), usage)
+    return usage
 
 
 def plan_of(options: Options, schedule: Schedule, context: Context) -> Plan:
@@ -140,6 +153,7 @@ def plan_of(options: Options, schedule: Schedule, context: Context) -> Plan:
         f"{describe(options.loop, lanes)} CPU kernel{threads}",
         schedule.workspace_bytes,
         options.expanded,
+        [node.index for node in every_node(options.body.nodes) if isinstance(node, Call) and node.index],
         seconds=schedule.machine.seconds(usage_of(options, schedule)),
     )
 
@@ -178,10 +192,3 @@ def _check_product(product: Eqn) -> None:
     is_busy = terms * short * long >= _LARGE_MULTIPLIES
     if exceeds_cache or (is_busy and sorted((terms, short, long))[1] > _LARGE_SIDE):
         raise Declined("large_product", plan.LARGE_PRODUCT)
-    # The generator would find this too, but only after it had translated most of a large body.
-    factors = zip(product.invars, product.params["dimension_numbers"][0], strict=True)
-    matrix, summed = max(factors, key=lambda pair: size_of(pair[0]))
-    is_down_columns = long > 1 and math.prod(shape_of(matrix)[max(summed, default=0) + 1 :]) > 1
-    is_rounded = aval_of(matrix).dtype.kind in "fc"
-    if is_down_columns and is_rounded and any(shape_of(matrix)[a] > LONGEST_CHAIN for a in summed):
-        raise Declined("accuracy", LONG_SUM)

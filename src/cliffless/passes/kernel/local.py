@@ -10,7 +10,7 @@ from jax import lax
 
 from cliffless.codegen.ir import Axis
 from cliffless.codegen.lower.lanes import Lanes
-from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update
+from cliffless.codegen.lower.program import Body, Branching, Call, Loop, Node, Update
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var, aval_of
 from cliffless.jaxpr.atoms import literal_value, shape_of
 from cliffless.jaxpr.sharding import Split
@@ -66,7 +66,7 @@ class LocalProgram:
         if isinstance(node, Branching):
             branches = [partial(self.run, body, values) for body in node.bodies]
             return lax.switch(self._read([node.index], values)[0], branches)
-        eqn = node.eqn if isinstance(node, Update) else node
+        eqn = node.eqn if isinstance(node, Update | Call) else node
         results = eqn.primitive.bind(*self._read(eqn.invars, values), **self._params(eqn))
         if eqn.primitive.name == "iota" and eqn.params["dimension"] in self._splits(eqn.outvars[0]):
             results += self._first(eqn.outvars[0], eqn.params["dimension"]).astype(results.dtype)

@@ -91,8 +91,7 @@ def routine(keys: Keys, wanted: Wanted) -> Routine:
         return _Rows(module, _plan(keys, wanted)).emit()
 
     least = math.ceil(_ITEMS_PER_THREAD / 2 / (keys.length + 8 * wanted.count))
-    failure = "there is not enough memory for a selection's workspace"
-    return Routine(len(keys.inputs) + 1, [0], emit, keys.rows, least, 8 * least, failure)
+    return Routine(len(keys.inputs) + 1, [0], emit, keys.rows, least, 8 * least)
 
 
 class _Rows:
@@ -130,7 +129,7 @@ class _Rows:
     def _fail_if_null(self, memory: llvm.Value) -> None:
         code = self._code
         with code.when(code.is_null(memory), likely=False):
-            fail(code, code.args[0])
+            fail(code, code.args[0], "there is not enough memory for a selection's workspace")
             self._leave()
 
     def _reserve(self, capacity: Vector) -> None:
