@@ -93,8 +93,9 @@ def timed(
             usages = {each: cpu.usage_of(options, each) for each in options.schedules}
             forms = {alone: (xla.usage_as_written(loop, xla.step_of(loop, machine), machine), 0.0)}
             for each in _promising(usages, machine, slack):
-                call = cpu.plan_of(options, each, context).call(like=loop)
-                forms[jaxprs.with_eqns(alone, [call])] = usages[each], each.compile_seconds
+                plan = cpu.plan_of(options, each, context)
+                eqns = plan.around(plan.call(like=loop))
+                forms[jaxprs.with_eqns(alone, eqns)] = usages[each], each.compile_seconds
             calls = [partial(jax.jit(partial(jaxprs.evaluate, form)), values) for form in forms]
             jax.block_until_ready([call() for call in calls])
             is_counted = all(e.primitive.name != "while" for e in distinct_at_any_depth(alone))

@@ -27,7 +27,7 @@ class Plan:
         in_place: For an input's position, that of the output that overwrites it.
         workspace_bytes: The size of a spare last result, which serves as scratch memory.
         expanded: The library calls that the kernel does itself.
-        before: Equations that make some of the inputs.
+        around: Given the call, the equations that take the loop's place.
         seconds: Its estimated run time.
     """
 
@@ -38,7 +38,7 @@ class Plan:
     description: str
     workspace_bytes: int = 0
     expanded: Sequence[Eqn] = ()
-    before: Sequence[Eqn] = ()
+    around: Callable[[Eqn], Sequence[Eqn]] = lambda call: [call]
     seconds: float = 0
 
     def call(self, like: Eqn) -> Eqn:

@@ -6,7 +6,7 @@ loop nest of scalar statements in SSA form, which reach memory through affine ad
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -61,6 +61,11 @@ class Constant:
 
 
 Operand: TypeAlias = Value | Constant
+
+
+def identity_of(operand: Operand) -> Hashable:
+    """Equal for equal constants, which are compared as text so that 0.0 differs from -0.0."""
+    return operand if isinstance(operand, Value) else (operand.dtype, repr(operand.number))
 
 
 class Pair(NamedTuple):

@@ -12,12 +12,13 @@ Node = TypeVar("Node")
 
 RECOMPUTATION = "rematted_computation"  # JAX's scope for what `jax.checkpoint` computes again
 OUTLINE = "cliffless_outline"
+ROUNDS = "cliffless_rounds"  # around a loop whose calls of a kernel share out one loop's steps
 
 _JITS = re.compile(r"\b(p?jit|pmap|xla_pmap)\([^()]*\)")
 _TRANSFORMATIONS = re.compile(r"\b(jvp|transpose|vmap)\(|\)")
 _STRUCTURE = re.compile(
     rf"(^|/)(while/(body_pred|body|cond)|cond/branch_\d+_fun|closed_call|eval_jaxpr|checkpoint"
-    rf"|shard_map|{OUTLINE}\[[^\]]*\]"
+    rf"|shard_map|{ROUNDS}|{OUTLINE}\[[^\]]*\]"
     rf"|{RECOMPUTATION})(?=/|$)"
 )
 

@@ -1,5 +1,6 @@
 """Primitives that the generator has no rule for, in terms of those that it has."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,11 @@ from cliffless.decompositions import expansions, householder
 from cliffless.jaxpr.arrays import take_along
 from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.build import Builder, inline
+from cliffless.jaxpr.ops import OPS
 from cliffless.jaxpr.primitives import has_plain_precision, sides_of
 
 _LONGEST_SORT, _LONGEST_RUNNING_TOTAL, _BLOCK = 16, 256, 16
-_MOST_REFLECTIONS, _LONGEST_REFLECTOR = 8, 512
+_MOST_REFLECTIONS, _LONGEST_REFLECTOR = 12, 512
 
 
 def changes_nothing(eqn: Eqn) -> bool:
@@ -53,6 +55,19 @@ def _sort(*arrays: jax.Array, dimension: int, num_keys: int, **_: Any) -> list[j
     ranks = before.sum(-2, dtype=jnp.int32)
     order = jnp.where(ranks[..., :, None] == places, places[:, None], 0).sum(-2, dtype=jnp.int32)
     return [jnp.moveaxis(take_along(x, order, -1), -1, dimension) for x in moved]
+
+
+@functools.cache
+def by_slices(reduction: str) -> Callable[..., list[jax.Array]]:
+    """A reduction along one axis, as elementwise operations on the slices."""
+    name = str(OPS[reduction].combine)
+    combine = getattr(lax, f"bitwise_{name}" if name in ("and", "or", "xor") else name)
+
+    def reduced(x: jax.Array, *, axes: tuple[int], **_: Any) -> list[jax.Array]:
+        slices = (lax.index_in_dim(x, i, axes[0], keepdims=False) for i in range(x.shape[axes[0]]))
+        return [functools.reduce(combine, slices)]
+
+    return reduced
 
 
 def _in_blocks(running: Callable[..., jax.Array], combine: Callable[..., jax.Array], neutral: int) -> Callable[..., list[jax.Array]]:

@@ -75,6 +75,21 @@ def _divide_integers(instruction: str, x: Vector, y: Vector, by_zero: Vector | i
     return y.eq(0).select(by_zero, result)
 
 
+def _remainder(x: Vector, y: Vector) -> Vector:
+    """C's `fmod`, which is exact. That is called only for extreme values.
+
+    The quotient is taken a little too large. Its floor is then the true one or the next, and either
+    leaves a remainder that a fused multiply-add gives exactly.
+    """
+    info, size, divisor = np.finfo(x.dtype), abs(x), abs(y)
+    quotient = (size * (x.lift(1 + 4 * float(info.eps)) / divisor)).intrinsic("floor")
+    left = (-quotient).fma(divisor, size)
+    left = (size < divisor).select(x, (left < 0).select(left + divisor, left).intrinsic("copysign", x))
+    margin = 2.0 ** (info.nmant + 2)
+    is_usual = (divisor > float(info.tiny) * margin) & (divisor < float(info.max) / margin)
+    return left.unless(~(is_usual & (quotient < margin / 64)), lambda: x.libm("fmod", y))
+
+
 def _shift(instruction: str) -> Callable[[Vector, Vector], Vector]:
     def emit(x: Vector, y: Vector) -> Vector:
         fits = y.bits() < x.bit_count
@@ -161,7 +176,7 @@ EMITTERS: dict[str, Callable[..., Vector]] = {
     "mul": _arithmetic("mul", "and_"),
     "fusable_mul": _arithmetic("mul", "and_"),
     "div": lambda x, y: x / y if x.is_float else _divide_integers("div", x, y, -1),
-    "rem": lambda x, y: x.libm("fmod", y) if x.is_float else _divide_integers("rem", x, y, x),
+    "rem": lambda x, y: _remainder(x, y) if x.is_float else _divide_integers("rem", x, y, x),
     "fma": Vector.fma,
     "neg": Vector.__neg__,
     "abs": Vector.__abs__,

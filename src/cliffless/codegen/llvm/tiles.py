@@ -70,8 +70,10 @@ def cycles_of(compute: ir.Compute, lanes: int, lanes_per_register: int) -> float
         return lanes * _LIBRARY_CYCLES
     if op in ("div", "rem") and isinstance(last, ir.Constant) and last.dtype in ir.INTEGERS:
         return math.ceil(lanes / lanes_per_register) * 4  # LLVM multiplies and shifts instead
-    if op == "rem" or (op == "div" and last.dtype in ir.INTEGERS):
+    if op in ("div", "rem") and last.dtype in ir.INTEGERS:
         return lanes * 12
+    if op == "rem":
+        return math.ceil(lanes / lanes_per_register) * (6 if isinstance(last, ir.Constant) else 12)
     return math.ceil(lanes / lanes_per_register) * vector_cycles(op, last.dtype)
 
 

@@ -114,6 +114,8 @@ class Elements(abc.ABC):
         if name == "dynamic_slice":
             moved = yield from self.moved(index, eqn.invars[1:], operand, output, is_read=True)
             return (yield operand, moved)
+        if name == "concatenate":  # of an index's components, which are asked for one by one
+            return (yield eqn.invars[index[-1].offset], (*index[:-1], Affine()))
         if name == "gather":
             return (yield from self._gathered(eqn, index))
         if name == "iota":
@@ -157,7 +159,7 @@ class Elements(abc.ABC):
             start = yield access.indices, (*along, Affine(component))
             last = shape_of(access.operand)[axis] - access.window[axis]
             moved[axis] += self.clamped(start, last, is_read and not access.drops)
-            if access.drops:
+            if access.drops and not self._is_within(start, last):
                 limit = Constant(start.dtype, min(last, np.iinfo(start.dtype).max))
                 tests.append(self.do("is_index", start, self._before_wrapping(start), limit))
         return tuple(moved), tests
@@ -177,9 +179,8 @@ class Elements(abc.ABC):
 
     def clamped(self, start: Operand, last: int, is_read: bool = False) -> Affine:
         """A start within 0 to `last`. All computed addresses come from here, to stay in bounds."""
-        counted = self._counted.get(start)
-        if counted is not None and min(counted.bounds()) >= 0 and max(counted.bounds()) <= last:
-            return counted
+        if self._is_within(start, last):
+            return Affine(int(start.number)) if isinstance(start, Constant) else self._counted[start]
         plain = self._before_wrapping(start)
         if (known := self._ranges.get(plain)) and known[0] >= 0 and known[-1] <= last:
             return Affine.of(self.do.convert(plain, ir.INT64))
@@ -195,6 +196,11 @@ class Elements(abc.ABC):
             position = do("clamp_index", start, plain, limit)
         return Affine.of(do.convert(position, ir.INT64))
 
+    def _is_within(self, start: Operand, last: int) -> bool:
+        """Whether it is a constant or follows from counters, and is never out of range."""
+        known = Affine(int(start.number)) if isinstance(start, Constant) else self._counted.get(start)
+        return known is not None and min(known.bounds()) >= 0 and max(known.bounds()) <= last
+
     def _before_wrapping(self, start: Operand) -> Operand:
         """The `i` of `where(i < 0, i + n, i)`, which JAX makes of every index."""
         match self._definitions.get(start) if isinstance(start, Value) else None:
@@ -208,9 +214,7 @@ class Elements(abc.ABC):
         test = self._definitions.get(operands[0]) if isinstance(operands[0], Value) else None
         if op == "select" and test is not None and test.op == "is_finite":
             op = "select_likely"  # as in `logsumexp`, where a branch keeps it off the critical path
-        # As text, so that 0.0 differs from -0.0.
-        keys = (x if isinstance(x, Value) else (x.dtype, repr(x.number)) for x in operands)
-        key = op, dtype, *keys
+        key = op, dtype, *map(ir.identity_of, operands)
         if key not in self._computed:
             statement = ir.Compute(Value(dtype), op, tuple(operands))
             self._definitions[statement.result] = statement

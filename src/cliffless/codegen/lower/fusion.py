@@ -1,21 +1,46 @@
 """Which arrays of a body get a stage of their own. The rest are computed where they are used."""
 
+import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Collection
 
 from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.program import Body, Update, is_on_demand, kind_of, name_of
+from cliffless.codegen.unrolling import LONG, short_axis
 from cliffless.compat.jaxprs import Atom, Eqn, Var
-from cliffless.jaxpr.atoms import size_of
+from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.ops import ARITHMETIC, ELEMENTWISE, IDENTITIES, JOINS, VIEWS, Kind
 
 _FREE = VIEWS | IDENTITIES | {"iota", "dynamic_slice", "random_wrap"}
+_KEEP_ORDER = {"broadcast_in_dim", "reshape", "slice", "squeeze"}  # if the long axes stay whole
+_FEWEST_RECOMPUTED = 1024
 _FEWEST_FUSED_TERMS = 64  # fewer are computed faster as one vector than term by term
 
 
-def stored_in(body: Body, lanes: Lanes) -> set[Var]:
+def loose_indices(body: Body) -> set[Eqn]:
+    """The joins of an index's components, if only gathers and scatters read it, and so by parts."""
+    readers = Counter(variables([*body.results, *(x for node in body.nodes for x in node.invars)]))
+    for eqn in (node.eqn if isinstance(node, Update) else node for node in body.nodes):
+        if name_of(eqn).startswith(("gather", "scatter")):
+            readers.subtract(variables(eqn.invars[1:2]))
+    return {
+        node
+        for node in body.nodes
+        if isinstance(node, Eqn) and name_of(node) == "concatenate" and not readers[node.outvars[0]]
+        if all(shape_of(part)[node.params["dimension"] :] == (1,) for part in node.invars)
+    }
+
+
+def stored_in(body: Body, lanes: Lanes, indices: Collection[Eqn]) -> set[Var]:
     """The arrays to store: those that would otherwise be computed more than once."""
+
+    @functools.cache
+    def long_axes(var: Var) -> tuple[int, ...]:
+        """A stage writes out a short axis, so what its positions share is computed once."""
+        shape = lanes.own_shape(var)
+        return tuple(n for a, n in enumerate(shape) if n > 1 and a != short_axis(shape))
 
     def size(var: Atom) -> int:
         return math.prod(lanes.own_shape(var))
@@ -27,24 +52,27 @@ def stored_in(body: Body, lanes: Lanes) -> set[Var]:
         if isinstance(result, Var):
             asks[result].add(0 if is_one_stage else position)
     constants: set[Var] = set()  # LLVM folds them, unless they pass through memory
+    outer: set[Var] = set()  # one operation on smaller arrays, as the differences of all pairs are
     for node in body.nodes:
-        is_simple = name_of(node) in ARITHMETIC or name_of(node) == "broadcast_in_dim"
-        if is_simple and all(
-            x in constants if isinstance(x, Var) else size_of(x) == 1 for x in node.invars
-        ):
-            constants.update(node.outvars)
+        if name_of(node) in ARITHMETIC or name_of(node) == "broadcast_in_dim":
+            arrays, (result,) = variables(node.invars), node.outvars
+            if all(x in constants if isinstance(x, Var) else size_of(x) == 1 for x in node.invars):
+                constants.add(result)
+            if size(result) >= _FEWEST_RECOMPUTED and all(size(x) * LONG <= size(result) for x in arrays):
+                outer.add(result)
     stored: set[Var] = set()
     for node in reversed(body.nodes):
-        name = name_of(node)
+        name, is_lookup = name_of(node), is_on_demand(node) or node in indices
         ways: set[object] = {None}
-        if is_lookup := isinstance(node, Eqn) and is_on_demand(node):
+        if is_lookup:
             result = node.outvars[0]
             ways = {way for var in node.outvars for way in asks[var]}
-            is_free = name in _FREE or result in lanes.recomputed or result in constants
+            is_free = name in _FREE or node in indices or result in lanes.recomputed
+            is_free |= result in constants or result in outer
             if not is_free and (len(ways) > 1 or None in ways):
                 stored.add(result)
                 ways = {result}
-            if name not in ELEMENTWISE:
+            if name not in ELEMENTWISE and name not in _KEEP_ORDER:
                 ways = {way if way is None else (way, node) for way in ways}
         elif (
             isinstance(node, Update)
@@ -54,5 +82,6 @@ def stored_in(body: Body, lanes: Lanes) -> set[Var]:
             ways = {node}
         for var in variables(node.invars):
             # A broadcast repeats elements, and a part is computed faster with the rest.
-            asks[var] |= {None} if is_lookup and size(var) != size(result) else ways
+            is_uneven = is_lookup and math.prod(long_axes(var)) != math.prod(long_axes(result))
+            asks[var] |= {None} if is_uneven and node not in indices else ways
     return stored

@@ -14,6 +14,7 @@ from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.places import Place, is_number
 from cliffless.codegen.lower.stages import StageWriter
 from cliffless.codegen.region import Region
+from cliffless.codegen.unrolling import without_short_axis
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var
 from cliffless.jaxpr.atoms import identity_of, size_of
 
@@ -89,7 +90,7 @@ class Memory:
     def _add(self, writer: StageWriter) -> None:
         stage = writer.finish()
         if all(axis.extent for axis in stage.axes):
-            self.statements.append(stage)
+            self.statements.append(without_short_axis(stage))
 
     def copy(self, atom: Atom) -> Place:
         place = self.allocate(atom)
@@ -101,6 +102,14 @@ class Memory:
         assert identity_of(atom) not in self.lanes.recomputed, atom
         self.bind(atom, place := self.copy(atom))
         return place
+
+    def save_over(self, place: Place, atom: Atom, needed: Sequence[Atom]) -> None:
+        """Saves the array in that place, unless some of what is `needed` still reads it."""
+        if any(place.buffer in self.buffers_read(other) for other in needed):
+            self.save(atom)
+        else:
+            self.write(place, atom)
+            self.bind(atom, place)
 
     def stored(self, atom: Atom) -> Place:
         return self.place_of(atom) or self.save(atom)

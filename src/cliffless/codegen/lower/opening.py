@@ -15,6 +15,7 @@ from cliffless.codegen.lower.places import scalars_in
 from cliffless.codegen.lower.program import Body, Branching, Call, Loop, Node, Update
 from cliffless.codegen.lower.pruning import prune
 from cliffless.codegen.region import Region
+from cliffless.codegen.unrolling import short_axis
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
 from cliffless.compat.kernel_call import callback_index
@@ -59,6 +60,13 @@ def opened(
     return body, opener.expanded
 
 
+def _reduces_a_short_axis(eqn: Eqn) -> bool:
+    """As operations on its slices, such a reduction fuses with its users."""
+    if op_of(eqn).kind is not Kind.REDUCTION or aval_of(eqn.invars[0]).dtype == BFLOAT16:
+        return False
+    return tuple(eqn.params["axes"]) == (short_axis(shape_of(eqn.invars[0])),)
+
+
 class _Opener:
     def __init__(self, context: Context) -> None:
         self.nodes: list[Node] = []
@@ -85,6 +93,8 @@ class _Opener:
             return [jaxprs.index_literal(self._branch_for_platform(params["platforms"]))]
         if name == "cond":
             return self._cond(eqn, operands)
+        if _reduces_a_short_axis(eqn):
+            return self._inline(jaxprs.restate(eqn, restatements.by_slices(eqn.primitive.name)), operands)
         if name in support.LOWERED:
             return self._computed(eqn, operands)
         results = [Var(var.aval) for var in eqn.outvars]

@@ -10,6 +10,7 @@ from cliffless.codegen import ir
 from cliffless.codegen.ir import Affine
 from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.views import Index, Shape
+from cliffless.codegen.unrolling import short_axis
 from cliffless.compat.jaxprs import Atom, aval_of
 from cliffless.jaxpr.atoms import is_array, is_threefry_key, shape_of, size_of
 from cliffless.jaxpr.findings import Declined
@@ -34,6 +35,11 @@ def is_number(atom: Atom) -> bool:
 
 def strides_of(shape: Shape, scale: int = 1) -> Shape:
     return tuple(scale * math.prod(shape[a + 1 :]) * (size > 1) for a, size in enumerate(shape))
+
+
+def _strides_in(order: Sequence[int], shape: Shape, scale: int = 1) -> Shape:
+    strides = dict(zip(order, strides_of(tuple(shape[a] for a in order), scale), strict=True))
+    return tuple(strides[axis] for axis in range(len(shape)))
 
 
 @dataclass(frozen=True)
@@ -61,19 +67,23 @@ class Place:
 
     @classmethod
     def scratch(cls, atom: Atom, lanes: Lanes) -> "Place":
-        """A new place for a lane's part. A pair's parts lie apart, so each is a plain vector."""
+        """A new place for a lane's part.
+
+        A pair's parts lie apart, and so do the positions along a short axis, so that each is a
+        plain vector.
+        """
         (dtype, count), shape = scalars_in(atom), lanes.own_shape(atom)
         size, axes = math.prod(shape), tuple(filter(None, lanes.of(atom)))
         buffer = ir.Buffer(dtype, count * size, lanes=axes)
-        return cls(buffer, strides_of(shape), tuple(range(0, count * size, size)))
+        order = sorted(range(len(shape)), key=lambda axis: axis != short_axis(shape))
+        return cls(buffer, _strides_in(order, shape), tuple(size * part for part in range(count)))
 
     @classmethod
     def dense(cls, atom: Atom, lanes: Lanes, order: Sequence[int]) -> "Place":
         """A new place for a lane's part, as C lays out the array with its axes in this order."""
         place, shape = cls.scratch(atom, lanes), lanes.own_shape(atom)
         count = len(place.scalars)
-        strides = dict(zip(order, strides_of(tuple(shape[a] for a in order), count), strict=True))
-        return cls(place.buffer, tuple(map(strides.__getitem__, sorted(order))), (*range(count),))
+        return cls(place.buffer, _strides_in(order, shape, count), tuple(range(count)))
 
     def is_laid_out_like(self, other: "Place | None") -> bool:
         if other is None or other.buffer.parts > 1:

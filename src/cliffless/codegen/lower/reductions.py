@@ -11,10 +11,11 @@ from cliffless.codegen import ir
 from cliffless.codegen.ir import Affine, Constant, Item
 from cliffless.codegen.lower import elementwise
 from cliffless.codegen.lower.memory import Memory
-from cliffless.codegen.lower.places import Place, strides_of
+from cliffless.codegen.lower.places import Place
 from cliffless.codegen.lower.stages import MOST_UNROLLED_TERMS, StageWriter
 from cliffless.codegen.lower.views import Index, Shape
-from cliffless.compat.jaxprs import Eqn, Var, aval_of
+from cliffless.codegen.unrolling import LONG, short_axis
+from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
 from cliffless.jaxpr.atoms import shape_of
 from cliffless.jaxpr.findings import Declined
 from cliffless.jaxpr.ops import op_of
@@ -23,6 +24,7 @@ from cliffless.jaxpr.primitives import factor_axes, has_plain_precision
 # Summed one by one, more terms than these would have a larger error than XLA's trees have.
 _LONGEST_CHAIN, _BLOCK = 512, 128
 _PARTIAL_TOTALS, _PARTIAL_TOTALS_OF_ONE = 8, 32
+_LONG_CHAIN, _FEW_RESULTS, _INTERLEAVED = 64, 16, 4
 
 Term = Callable[[StageWriter, Index, Index], Item]
 
@@ -82,7 +84,7 @@ def _reduce(
 ) -> None:
     """`is_last` says that neighbouring terms are neighbours in memory.
 
-    They are then taken a vector at a time, into partial totals that a second stage combines.
+    They are then taken a vector at a time, into partial totals that further stages combine.
     """
     dtype, place = _accumulator(result), memory.allocate(result)
     length, width = extents[-1] if extents else 1, 1
@@ -91,48 +93,62 @@ def _reduce(
     elif is_last and length >= 2 * _PARTIAL_TOTALS:
         is_long = memory.size(result) == 1 and length >= 4 * _PARTIAL_TOTALS_OF_ONE
         width = _PARTIAL_TOTALS_OF_ONE if is_long else _PARTIAL_TOTALS
-    even = length - length % width
-    if width > 1:
-        shape, buffer = memory.lanes.own_shape(result), place.buffer
-        size = math.prod(shape) * width
-        part_type = ir.parts_of(_identity(op, dtype))[0].dtype
-        partials = Place(
-            ir.Buffer(part_type, buffer.size * width, lanes=buffer.lanes),
-            strides_of((*shape, width)),
-            tuple(size * part for part in range(len(place.scalars))),
-        )
-        with memory.stage() as writer:
-            index, lane = writer.over(result), writer.axis(width)
-
-            def strided(at: Index) -> Item:
-                return term(writer, index, (*at[:-1], at[-1] * width + lane))
-
-            total = _total(writer, op, dtype, (*extents[:-1], length // width), strided)
-            writer.store(partials, (*index, lane), total)
+    elif len(extents) == 1 and length >= _LONG_CHAIN and memory.size(result) <= _FEW_RESULTS:
+        width, is_last = _INTERLEAVED, False  # one chain would wait for each of its additions
+    while width > 1:
+        term = _partial_totals(memory, result, op, extents, term, width, is_last)
+        extents, width = (width,), _PARTIAL_TOTALS if width > 2 * _PARTIAL_TOTALS else 1
     with memory.stage() as writer:
         index = writer.over(result)
-        if width == 1:
-            total = _total(writer, op, dtype, extents, lambda at: term(writer, index, at))
-        else:
-            total = _total(
-                writer, op, dtype, (width,), lambda at: writer.load(partials, (*index, *at))
-            )
-        if even < length:
-
-            def leftover(at: Index) -> Item:
-                return term(writer, index, (*at[:-1], at[-1] + even))
-
-            total = writer.do(
-                op, total, _total(writer, op, dtype, (*extents[:-1], length - even), leftover)
-            )
+        total = _total(writer, op, dtype, extents, lambda at: term(writer, index, at))
         writer.store(place, index, writer.do.convert(total, aval_of(result).dtype))
     memory.bind(result, place)
+
+
+def _partial_totals(
+    memory: Memory, result: Var, op: str, extents: Shape, term: Term, width: int, is_last: bool
+) -> Term:
+    """Deals the last axis out to `width` totals for each result, and returns how to read them."""
+    dtype, model = _accumulator(result), Place.scratch(result, memory.lanes)
+    size, (whole, rest) = memory.size(result), divmod(extents[-1], width)
+    strides = (*(s * width for s in model.strides), 1) if is_last else (*model.strides, size)
+    part_type = ir.parts_of(_identity(op, dtype))[0].dtype
+    buffer = ir.Buffer(part_type, model.buffer.size * width, lanes=model.buffer.lanes)
+    partials = Place(buffer, strides, tuple(offset * width for offset in model.scalars))
+    with memory.stage() as writer:
+        if is_last:
+            index, slot = writer.over(result), writer.axis(width)
+        else:
+            slot, index = writer.axis(width), writer.over(result)
+
+        def dealt(at: Index) -> Item:
+            return term(writer, index, (*at[:-1], at[-1] * width + slot))
+
+        def left_over(at: Index) -> Item:
+            """From a last run that overlaps the one before it."""
+            is_new = writer.do("ge", writer.position(slot), Constant(ir.INT64, width - rest))
+            item = term(writer, index, (*at, slot + (extents[-1] - width)))
+            return writer.do("select", is_new, item, _identity(op, dtype))
+
+        total = _total(writer, op, dtype, (*extents[:-1], whole), dealt)
+        if rest:
+            total = writer.do(op, total, _total(writer, op, dtype, extents[:-1], left_over))
+        writer.store(partials, (*index, slot), total)
+    return lambda writer, index, at: writer.load(partials, (*index, *at))
 
 
 def _merged(index: Index, axes: Sequence[int], positions: Index) -> Index:
     """An operand's index, with `positions` along `axes` and the result's index along the rest."""
     given, rest = dict(zip(axes, positions, strict=True)), iter(index)
     return tuple(given[a] if a in given else next(rest) for a in range(len(index) + len(axes)))
+
+
+def _is_innermost(memory: Memory, array: Atom, axis: int) -> bool:
+    """Whether neighbours along the axis are neighbours in memory, or will be computed together."""
+    shape, place = memory.lanes.own_shape(array), memory.place_of(array)
+    if place is not None and short_axis(shape) is not None:
+        return place.strides[axis] == 1 and shape[axis] >= LONG
+    return math.prod(shape[axis + 1 :]) == 1
 
 
 def reduction(memory: Memory, eqn: Eqn) -> None:
@@ -143,7 +159,7 @@ def reduction(memory: Memory, eqn: Eqn) -> None:
         item = writer.evaluate(operand, _merged(index, axes, at))
         return writer.do.convert(item, _accumulator(result))
 
-    is_last = bool(axes) and math.prod(shape[axes[-1] + 1 :]) == 1
+    is_last = bool(axes) and _is_innermost(memory, operand, axes[-1])
     op = _combiner(eqn)
     _reduce(memory, result, op, tuple(shape[axis] for axis in axes), term, is_last)
 
@@ -167,7 +183,7 @@ def product(memory: Memory, eqn: Eqn) -> None:
     extents = tuple(shape_of(eqn.invars[0])[axis] for axis in summed[0])
     last = max((axis for axis, size in enumerate(shape) if size > 1), default=None)
     is_last = last is None or any(
-        last in kept.values() and axes and math.prod(memory.lanes.own_shape(x)[axes[-1] + 1 :]) == 1
+        last in kept.values() and axes and _is_innermost(memory, x, axes[-1])
         for x, kept, axes in factors
     )
     _reduce(memory, result, "add", extents, term, is_last)

@@ -21,7 +21,7 @@ class StageWriter(Elements):
 
     def __init__(self, arrays: Arrays) -> None:
         super().__init__(arrays)
-        self.statements: list[ir.Statement] = []
+        self.lanes, self.statements = arrays.lanes, list[ir.Statement]()
         self._axes: list[ir.Axis] = []
         self._scopes = [self.statements]
         self._depths: dict[Hashable, int] = {}
@@ -35,7 +35,7 @@ class StageWriter(Elements):
 
     def over(self, atom: Atom, given: Mapping[int, Affine] | None = None) -> Index:
         """An index that runs over this lane's part of the array, apart from the axes given."""
-        given, lanes = given or {}, self._arrays.lanes.of(atom)
+        given, lanes = given or {}, self.lanes.of(atom)
         return tuple(
             given[a] if a in given else Affine.of(lane) if lane else self.axis(size)
             for a, (lane, size) in enumerate(zip(lanes, shape_of(atom), strict=True))

@@ -7,6 +7,7 @@ from jax import lax
 
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER
 from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update, name_of
+from cliffless.codegen.lower.sinking import sink_unread_carries
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, ShapedArray, Var, aval_of, index_literal
 from cliffless.jaxpr.atoms import literal_value, shape_of, size_of
 from cliffless.jaxpr.build import Builder
@@ -27,6 +28,8 @@ def tidied(body: Body, platform: str, changing: set[Var] | None = None) -> Body:
     around = _varying(body, changing) if changing else set[Var]()
     nodes: list[Node] = []
     for node in body.nodes:
+        if isinstance(node, Loop):
+            sink_unread_carries(node)
         own = {*node.carries, *node.rows} if isinstance(node, Loop) else set()
         for inner in node.bodies if isinstance(node, Loop | Branching) else ():
             tidied(inner, platform, around | own)

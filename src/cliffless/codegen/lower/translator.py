@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 from cliffless.codegen import ir
 from cliffless.codegen.ir import Affine
 from cliffless.codegen.lower import calls, counters, reductions, writes
-from cliffless.codegen.lower.fusion import stored_in
+from cliffless.codegen.lower.fusion import loose_indices, stored_in
 from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.memory import Memory
 from cliffless.codegen.lower.places import Place
@@ -22,6 +22,7 @@ from cliffless.codegen.lower.program import (
     kind_of,
 )
 from cliffless.codegen.region import Region
+from cliffless.codegen.unrolling import short_axis
 from cliffless.codegen.verify import verify
 from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.jaxpr.atoms import identity_of, size_of
@@ -40,6 +41,8 @@ RULES: dict[str, Callable[[Memory, Eqn], None]] = {
 
 MOST_COPIED = 256  # elements of a carry that is kept in scratch memory, close at hand
 _MOST_IN_REGISTERS = 16
+_MOST_TRANSPOSED = 2**15  # elements of a carry that is kept there for its short axis to come first
+_MOST_NODES_TRIED_TWICE, _FEWEST_SHARED_WEIGHTS = 150, 256
 
 
 class Translation(NamedTuple):
@@ -72,6 +75,11 @@ def translations(region: Region, body: Body, strict: bool) -> Iterator[Translati
             size_of(var) in (1, whole) and math.prod(lanes.own_shape(var)) == 1 for var in arrays
         ):
             return
+        nodes = list(every_node(body.nodes))
+        factors = (x for node in nodes if kind_of(node) is Kind.PRODUCT for x in node.invars)
+        shares_weights = any(size_of(x) >= _FEWEST_SHARED_WEIGHTS and not any(lanes.of(x)) for x in factors)
+        if len(nodes) > _MOST_NODES_TRIED_TWICE and not shares_weights:
+            return
     yield translate(region, body, Lanes(body, at_most_one=True), strict)
 
 
@@ -85,28 +93,36 @@ class _Translator:
     def _outputs_for(self, var: Var) -> list[Place]:
         return [place for place, atom in self.unwritten if atom is var]
 
-    def run(self, body: Body) -> None:
-        memory, stored = self._memory, stored_in(body, self._memory.lanes)
+    def run(self, body: Body, carried: Sequence[Place] = ()) -> None:
+        """Writes the body's nodes. Its first results are bound for the places that are `carried`."""
+        memory, indices = self._memory, loose_indices(body)
+        stored = stored_in(body, memory.lanes, indices)
         last_uses = {var: i for i, node in enumerate(body.nodes) for var in variables(node.invars)}
         last_uses |= dict.fromkeys(variables(body.results), len(body.nodes))
         defined = {var: i for i, node in enumerate(body.nodes) for var in node.outvars}
+        homes = {identity_of(x): place for x, place in zip(body.results, carried, strict=False)}
+
+        def needed_after(i: int) -> list[Var]:
+            return [var for var, last in last_uses.items() if defined.get(var, -1) < i < last]
+
         for i, node in enumerate(body.nodes):
-            if not isinstance(node, Eqn):
-                needed = [var for var, last in last_uses.items() if defined.get(var, -1) < i < last]
-                if isinstance(node, Update):
-                    writes.update(memory, node, needed)
-                elif isinstance(node, Loop):
-                    self._loop(node, needed)
-                elif isinstance(node, Call):
-                    calls.call(memory, node)
-                else:
-                    self._branching(node, needed)
-            elif is_on_demand(node):
+            if isinstance(node, Update):
+                writes.update(memory, node, needed_after(i))
+            elif isinstance(node, Loop):
+                self._loop(node, needed_after(i))
+            elif isinstance(node, Call):
+                calls.call(memory, node)
+            elif isinstance(node, Branching):
+                self._branching(node, needed_after(i))
+            elif is_on_demand(node) or node in indices:
                 memory.lazy.update(dict.fromkeys(node.outvars, node))
+                result = node.outvars[0]
                 if (counted := counters.followed(node, memory.counters)) is not None:
-                    memory.counters[node.outvars[0]] = counted
-                elif node.outvars[0] in stored or node in body.laid_out:
-                    memory.save(node.outvars[0])
+                    memory.counters[result] = counted
+                elif result in stored and result in homes and memory.size(result) > _MOST_IN_REGISTERS:
+                    memory.save_over(homes[result], result, needed_after(i))
+                elif result in stored or node in body.laid_out:
+                    memory.save(result)
             else:
                 RULES[node.primitive.name](memory, node)
 
@@ -120,8 +136,8 @@ class _Translator:
         scalars = {i: memory.allocate(x) for i, x in enumerate(loop.initial) if memory.size(x) == 1}
         memory.write_all((place, loop.initial[i]) for i, place in scalars.items())
         places = [
-            scalars.get(i) or self._carry_place(initial, final, [*needed, *operands[i + 1 :]])
-            for i, (initial, final) in enumerate(zip(loop.initial, loop.outvars, strict=False))
+            scalars.get(i) or self._carry_place(loop, i, [*needed, *operands[i + 1 :]])
+            for i in range(count)
         ]
         stacks = [self._outputs_for(var) or [memory.allocate(var)] for var in loop.outvars[count:]]
         counter = ir.Axis(loop.length)
@@ -139,7 +155,7 @@ class _Translator:
             memory.counters.update(list(counters.carried_counters(loop, counter, memory.counters)))
         with memory.inner_body(places) as step:
             memory.ranges.update(() if loop.test is None else counters.tested_ranges(loop))
-            self.run(loop.body)
+            self.run(loop.body, places)
             targets = [[p] for p in places] + [[p.row(row) for p in each] for each in stacks]
             pairs = zip(targets, loop.body.results, strict=True)
             memory.write_all((place, result) for each, result in pairs for place in each)
@@ -166,16 +182,18 @@ class _Translator:
         is_small = memory.size(invariant) <= most
         return is_operand and is_small and invariant not in memory.lanes.recomputed
 
-    def _carry_place(self, initial: Atom, final: Var, needed: Sequence[Atom]) -> Place:
+    def _carry_place(self, loop: Loop, position: int, needed: Sequence[Atom]) -> Place:
         """A large carry of the outermost loop lives in its result, if lanes do not share it."""
-        memory, output = self._memory, next(iter(self._outputs_for(final)), None)
+        memory, initial, final = self._memory, loop.initial[position], loop.outvars[position]
+        output, is_reusable = next(iter(self._outputs_for(final)), None), identity_of(initial) in self._reusable
         is_private = set(memory.lanes.of(final)) >= set(memory.lanes.axes)
-        if output is None or not is_private or memory.size(final) <= MOST_COPIED:
+        is_only_updated = _origin(loop.body, loop.body.results[position]) is loop.carries[position]
+        most = _MOST_IN_REGISTERS if is_only_updated and is_reusable else MOST_COPIED
+        if not is_only_updated and short_axis(memory.lanes.own_shape(final)) is not None:
+            most = _MOST_TRANSPOSED
+        if output is None or not is_private or memory.size(final) <= most:
             return memory.claim(initial, needed)
-        if (
-            identity_of(initial) in self._reusable
-            and output.strides == memory.stored(initial).strides
-        ):
+        if is_reusable and output.strides == memory.stored(initial).strides:
             self.in_place[memory.stored(initial).buffer] = output.buffer
         else:
             memory.write(output, initial)

@@ -1,7 +1,7 @@
 """Stages that write parts of an array: joins, padding, updates and scatters."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from cliffless.codegen import ir
@@ -9,9 +9,13 @@ from cliffless.codegen.ir import Affine
 from cliffless.codegen.lower.memory import Memory
 from cliffless.codegen.lower.places import strides_of
 from cliffless.codegen.lower.program import Update
+from cliffless.codegen.lower.stages import StageWriter
+from cliffless.codegen.lower.views import Index
 from cliffless.compat.jaxprs import Atom, Eqn
 from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.indexing import indexing_of
+
+_FEWEST_WITH_BORDERS = 256  # elements, for which stages for each border beat one that fills it all
 
 
 def join(memory: Memory, eqn: Eqn) -> None:
@@ -32,8 +36,14 @@ def join(memory: Memory, eqn: Eqn) -> None:
 def pad(memory: Memory, eqn: Eqn) -> None:
     (operand, filler), (result,) = eqn.invars, eqn.outvars
     place = memory.allocate(result)
-    with memory.stage() as writer:
-        writer.store(place, writer.over(result), writer.evaluate(filler, ()))
+    config, shape = eqn.params["padding_config"], shape_of(result)
+    borders: list[dict[int, range]] = [{}]  # all of it
+    if memory.size(operand) >= _FEWEST_WITH_BORDERS and not any(gap for *_, gap in config):
+        ends = ((a, (range(low), range(shape[a] - high, shape[a]))) for a, (low, high, _) in enumerate(config))
+        borders = [{a: range(max(end.start, 0), min(end.stop, shape[a]))} for a, pair in ends for end in pair if end]
+    for border in borders:
+        with memory.stage() as writer:
+            writer.store(place, _over(writer, result, border), writer.evaluate(filler, ()))
     memory.bind(result, place)
     kept = {}  # negative padding cuts entries off
     for axis, (low, high, gap) in enumerate(eqn.params["padding_config"]):
@@ -42,12 +52,19 @@ def pad(memory: Memory, eqn: Eqn) -> None:
             kept[axis] = range(cut_before, shape_of(operand)[axis] - cut_after)
     if all(kept.values()):
         with memory.stage() as writer:
-            index = list(writer.over(operand, dict.fromkeys(kept, Affine())))
-            for axis, entries in kept.items():
-                index[axis] = writer.axis(len(entries)) + entries.start
+            index = _over(writer, operand, kept)
             widths = zip(index, eqn.params["padding_config"], strict=True)
             spread = tuple(i * (gap + 1) + low for i, (low, _, gap) in widths)
-            writer.store(place, spread, writer.evaluate(operand, tuple(index)))
+            writer.store(place, spread, writer.evaluate(operand, index))
+
+
+def _over(writer: StageWriter, atom: Atom, parts: Mapping[int, range]) -> Index:
+    """An index that runs over these parts of some axes, and over all of the others."""
+    lanes, sizes = writer.lanes.of(atom), enumerate(shape_of(atom))
+    return tuple(
+        Affine.of(lane) if lane else writer.axis(len(entries)) + entries.start
+        for lane, entries in zip(lanes, (parts.get(a, range(n)) for a, n in sizes), strict=True)
+    )
 
 
 def relabel(memory: Memory, reshape: Eqn) -> None:
@@ -57,7 +74,8 @@ def relabel(memory: Memory, reshape: Eqn) -> None:
         (s for s, size in zip(place.strides[::-1], shape[::-1], strict=True) if size > 1), 1
     )
     if place.strides != strides_of(shape, step):
-        place, step = memory.copy(operand), 1
+        place, step = memory.own(replace(memory.allocate(operand), strides=strides_of(shape))), 1
+        memory.write(place, operand)
     memory.bind(result, replace(place, strides=strides_of(lanes.own_shape(result), step)))
 
 

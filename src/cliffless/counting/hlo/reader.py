@@ -15,7 +15,7 @@ from cliffless.counting.hlo.module import Computation, Instruction, Module
 from cliffless.counting.hlo.traffic import by_operand, bytes_accessed
 from cliffless.counting.iterations import trips_of
 from cliffless.counting.marks import Mark
-from cliffless.counting.tree import RECOMPUTATION, Body, Entry
+from cliffless.counting.tree import RECOMPUTATION, ROUNDS, Body, Entry
 from cliffless.jaxpr.work import Work
 
 _RUN_BODIES = {"while", "conditional", "call", "async-start"}
@@ -110,7 +110,8 @@ class _Reader:
         around = replace(op, scope=caller.scope) if self._relative_scopes else op
         if at.opcode == "while":
             loop = trips.While(at, frame)
-            op.name, op.is_loop, op.trips = at.name, True, trips_of(loop)
+            is_loop = not at.scope.endswith(f"{ROUNDS}/while")
+            op.name, op.is_loop, op.trips = at.name, is_loop, trips_of(loop) if is_loop else 1
             op.bodies = (self._body(at.called, loop, around),)
         elif at.opcode == "conditional":
             op.bodies = tuple(

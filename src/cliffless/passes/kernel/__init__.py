@@ -9,6 +9,7 @@ lanes. Each lists its preconditions.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cliffless.codegen.call import Plan
 from cliffless.codegen.region import Neighbourhood
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, with_eqns, with_replaced
@@ -49,7 +50,7 @@ def _run_on_one_device(
     plan_kernels = plan_cpu_kernels if context.gpu is None else plan_gpu_kernels
     calls: dict[Eqn, Eqn] = {}
     findings = []
-    before: dict[Eqn, Sequence[Eqn]] = {}
+    planned: dict[Eqn, Plan] = {}
     parts: dict[Eqn, Sequence[Eqn]] = {}
     unrolled: dict[Eqn, Eqn] = {}
     for loop in loops:
@@ -65,7 +66,7 @@ def _run_on_one_device(
                 findings.append(Finding("reroll", True, source, detail))
             continue
         parts[loop], (plan, *_) = replacing, plans.values()
-        before |= {part: each.before for part, each in plans.items()}
+        planned |= plans
         neighbourhood.written_by_kernel(var for each in plans.values() for var in each.outputs)
         findings.append(Finding("kernel", True, source, plan.description))
         findings += [small_ops.finding_for(plan.expanded, source)] if plan.expanded else []
@@ -74,15 +75,14 @@ def _run_on_one_device(
     jaxpr = with_replaced(jaxpr, parts)
     # A transpose or unstack whose results a kernel now writes has to go.
     written = {var for call in calls.values() for var in call.outvars}
-    eqns: list[Eqn] = []
-    for eqn in jaxpr.eqns:
-        if eqn in calls:
-            eqns += [*before[eqn], calls[eqn]]
-        elif written.isdisjoint(eqn.outvars):
-            eqns.append(eqn)
-    live = live_eqns(eqns, jaxpr.outvars)
-    final = _with_costs(jaxpr, calls, set(live)) | unrolled
-    return with_eqns(jaxpr, [final.get(eqn, eqn) for eqn in live]), findings
+    kept = [eqn for eqn in jaxpr.eqns if eqn in calls or written.isdisjoint(eqn.outvars)]
+
+    def with_calls(calls: dict[Eqn, Eqn]) -> list[Eqn]:
+        each = (planned[eqn].around(calls[eqn]) if eqn in calls else [eqn] for eqn in kept)
+        return live_eqns([eqn for eqns in each for eqn in eqns], jaxpr.outvars)
+
+    marked = with_calls(_with_costs(jaxpr, calls, set(with_calls(calls))))
+    return with_eqns(jaxpr, [unrolled.get(eqn, eqn) for eqn in marked]), findings
 
 
 def _run_per_shard(jaxpr: Jaxpr, loops: list[Eqn], context: Context) -> tuple[Jaxpr, list[Finding]]:
@@ -124,12 +124,12 @@ def _with_kernel(mapped: Eqn, context: Context) -> tuple[Eqn, str]:
 
 
 def _with_costs(jaxpr: Jaxpr, calls: dict[Eqn, Eqn], live: set[Eqn]) -> dict[Eqn, Eqn]:
-    """Each call, marked with the work of its scan and of the equations that it took over."""
+    """Each loop's call, marked with the work of the loop and of the equations that it took over."""
     marked, replaced = {}, []
     for eqn in jaxpr.eqns:
         if eqn not in live:
             replaced.append(eqn)
         if eqn in calls:
-            marked[calls[eqn]] = with_own_cost(calls[eqn], "loop", replaced, jaxpr)
+            marked[eqn] = with_own_cost(calls[eqn], "loop", replaced, jaxpr)
             replaced = []
     return marked

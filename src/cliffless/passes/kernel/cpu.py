@@ -8,7 +8,7 @@ Preconditions, beyond those of `availability`:
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -25,7 +25,12 @@ from cliffless.codegen.lower.places import scalars_in
 from cliffless.codegen.lower.program import Body, Branching, Call, Loop, every_node, name_of
 from cliffless.codegen.lower.tidying import tidied
 from cliffless.codegen.lower.translator import translations
-from cliffless.codegen.region import Neighbourhood, Region
+from cliffless.codegen.region import Neighbourhood, Region, Result
+from cliffless.codegen.vectorising import vectorised
+from cliffless.codegen.lower.untying import untie
+from cliffless.codegen.lower.lanes import Lanes
+from cliffless.passes.kernel.rounds import in_rounds
+from cliffless.jaxpr.dataflow import variables
 from cliffless.codegen.verify import verify
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
@@ -57,6 +62,7 @@ class Options(NamedTuple):
     region: Region
     body: Body
     expanded: Sequence[Eqn]
+    around: Callable[[Eqn], Sequence[Eqn]]
     schedules: dict[Schedule, list[Atom]]
 
 
@@ -115,12 +121,24 @@ def kernel_for(scan: Scan, context: Context) -> float | None:
 def options_for(loop: Eqn, around: Neighbourhood, context: Context, machine: Machine) -> Options:
     region = around.with_neighbours(loop)
     body, expanded = opened(region, context, _check_product)
+    if (untied := untie(body)) is not None and not untied.holds_in(Lanes(body)):
+        body, untied = opened(region, context)[0], None
+    placed: Callable[[Eqn], Sequence[Eqn]] = partial(_after_its_callbacks, body)
+    if untied and (rounds := untied.rounds):
+        placed = partial(in_rounds, loop, region, rounds)
+        results = [Result(var, (var,)) for var in variables(body.results)]
+        region = Region({}, results, reusable=frozenset(rounds.carries))
     found = {
         schedule: translation.operands
         for translation in translations(region, tidied(body, "cpu"), context.strict)
-        for schedule in schedules(overwriting(translation, region), machine)
+        for schedule in schedules(vectorised(overwriting(translation, region)), machine)
     }
-    return Options(loop, region, body, expanded, found)
+    return Options(loop, region, body, expanded, placed, found)
+
+
+def _after_its_callbacks(body: Body, call: Eqn) -> list[Eqn]:
+    calls = (node for node in every_node(body.nodes) if isinstance(node, Call))
+    return [*(each.index for each in calls if each.index), call]
 
 
 def usage_of(options: Options, schedule: Schedule) -> Usage:
@@ -153,7 +171,7 @@ def plan_of(options: Options, schedule: Schedule, context: Context) -> Plan:
         f"{describe(options.loop, lanes)} CPU kernel{threads}",
         schedule.workspace_bytes,
         options.expanded,
-        [node.index for node in every_node(options.body.nodes) if isinstance(node, Call) and node.index],
+        options.around,
         seconds=schedule.machine.seconds(usage_of(options, schedule)),
     )
 

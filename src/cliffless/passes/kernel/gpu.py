@@ -103,7 +103,7 @@ def offered(
             _describe(loop, layout),
             layout.workspace_bytes,
             expanded,
-            before,
+            lambda call: [*before, call],
         )
 
     return [
