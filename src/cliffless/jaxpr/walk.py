@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from cliffless.compat import jaxprs
-from cliffless.compat.foreign import call_equation
 from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.compat.tags import Tag
 from cliffless.jaxpr.atoms import shape_of
@@ -14,7 +13,7 @@ from cliffless.jaxpr.calls import inlinable_body
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Finding
 from cliffless.jaxpr.ops import Kind, named, op_of
-from cliffless.jaxpr.primitives import bodies_of, implementation
+from cliffless.jaxpr.primitives import bodies_of
 from cliffless.jaxpr.sharding import Placement, Splits, unknown_split
 from cliffless.jaxpr.sources import nearer_the_user, source_of
 
@@ -34,7 +33,7 @@ class Pass:
 
 _LONG_BODY = 120  # equations, at any depth
 
-# Any other primitive may restrict what its jaxprs hold, so only its implementation is entered.
+# Any other primitive may restrict what its jaxprs hold, so it is not entered.
 _ENTERED = named(Kind.CALL, Kind.LOOP, Kind.CONTROL, Kind.WRAPPER)
 
 
@@ -42,15 +41,13 @@ def subjaxprs(eqn: Eqn) -> tuple[Jaxpr, ...]:
     """The jaxprs that it runs, and that passes may rewrite."""
     if eqn.primitive.name == "custom_linear_solve":
         return (jaxprs.solver_of(eqn)[0],)
-    if eqn.primitive.name in _ENTERED:
-        return bodies_of(eqn)
-    return () if (plain := implementation(eqn)) is None else (plain,)
+    return bodies_of(eqn) if eqn.primitive.name in _ENTERED else ()
 
 
 def held_jaxprs(eqn: Eqn) -> Iterator[Jaxpr]:
     """As `subjaxprs`, and for a primitive that passes do not enter, all in its parameters."""
-    if entered := subjaxprs(eqn):
-        yield from entered
+    if eqn.primitive.name in _ENTERED:
+        yield from subjaxprs(eqn)
         return
     for value in eqn.params.values():
         yield from filter(jaxprs.is_jaxpr, value if isinstance(value, tuple) else (value,))
@@ -62,8 +59,7 @@ def is_entered(eqn: Eqn, context: Context) -> bool:
         return not context.partitioned
     if name == "compute_on":  # on an accelerator's host, the accelerator's forms are wrong
         return context.platform == "cpu" or eqn.params["compute_type"] == "device"
-    # Its implementation is traced without shardings.
-    return name in _ENTERED or (not context.partitioned and implementation(eqn) is not None)
+    return name in _ENTERED
 
 
 def apply_everywhere(
@@ -108,17 +104,8 @@ class _Walk:
         if inner := self.findings[first_finding:]:
             self.findings[first_finding:] = nearer_the_user(inner, source_of([eqn]))
         for before, after in new.items():
-            if after is not before and eqn.primitive.name in _ENTERED:
-                eqn = jaxprs.with_jaxpr_swapped(eqn, before, after)
-            elif after is not before:
-                eqn = as_a_call(eqn, after)
+            eqn = eqn if after is before else jaxprs.with_jaxpr_swapped(eqn, before, after)
         return eqn
-
-
-def as_a_call(eqn: Eqn, body: Jaxpr) -> Eqn:
-    """A jit of `body` in the equation's place."""
-    call = call_equation(eqn.primitive.name, body, eqn.invars, eqn.outvars)
-    return call.replace(source_info=eqn.source_info, ctx=eqn.ctx)
 
 
 def _enter(eqn: Eqn, inner: Jaxpr, context: Context, splits: Splits | None) -> Context:

@@ -22,7 +22,7 @@ from cliffless.compat.jaxprs import (
 from cliffless.compat.kernel_call import kernel_call_p, routine_p
 from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
 from cliffless.jaxpr.ops import MATHS, Kind, op_of, work_of
-from cliffless.jaxpr.primitives import implementation, sides_of
+from cliffless.jaxpr.primitives import sides_of
 from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.walk import subjaxprs
 from cliffless.jaxpr.work import NOTHING
@@ -113,8 +113,6 @@ def _opened(jaxpr: Jaxpr, operands: Sequence[Var | None], uses: list[_Use]) -> l
         op, results = op_of(eqn), read(eqn.invars)
         if op.kind is Kind.CALL:
             results = _opened(eqn.params[op.bodies[0]], results, uses)
-        elif (plain := implementation(eqn)) is not None:
-            results = _opened(plain, results, uses)
         elif op.kind is not Kind.IDENTITY:
             uses.append(_Use(eqn, list(filter(None, results)), [Var(v.aval) for v in eqn.outvars]))
             results = [*uses[-1].results]

@@ -2,11 +2,11 @@
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 
 from cliffless.codegen.lower.lanes import Lanes
-from cliffless.codegen.lower.program import Body, Update, is_on_demand, kind_of, name_of
+from cliffless.codegen.lower.program import Body, Branching, Loop, every_node, Update, is_on_demand, kind_of, name_of
 from cliffless.codegen.unrolling import LONG, short_axis
 from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.jaxpr.atoms import shape_of, size_of
@@ -21,14 +21,19 @@ _FEWEST_FUSED_TERMS = 64  # fewer are computed faster as one vector than term by
 
 def loose_indices(body: Body) -> set[Eqn]:
     """The joins of an index's components, if only gathers and scatters read it, and so by parts."""
-    readers = Counter(variables([*body.results, *(x for node in body.nodes for x in node.invars)]))
-    for eqn in (node.eqn if isinstance(node, Update) else node for node in body.nodes):
-        if name_of(eqn).startswith(("gather", "scatter")):
-            readers.subtract(variables(eqn.invars[1:2]))
+    nodes, read = list(every_node(body.nodes)), set(variables(body.results))
+    for node in nodes:
+        if isinstance(node, Loop | Branching):
+            given = [*node.initial, *node.sequences] if isinstance(node, Loop) else []
+            read.update(variables([*given, *(x for inner in node.bodies for x in inner.results)]))
+        else:
+            name = name_of(node.eqn if isinstance(node, Update) else node)
+            index = 1 if name.startswith(("gather", "scatter")) else None
+            read.update(variables(x for i, x in enumerate(node.invars) if i != index))
     return {
         node
-        for node in body.nodes
-        if isinstance(node, Eqn) and name_of(node) == "concatenate" and not readers[node.outvars[0]]
+        for node in nodes
+        if isinstance(node, Eqn) and name_of(node) == "concatenate" and node.outvars[0] not in read
         if all(shape_of(part)[node.params["dimension"] :] == (1,) for part in node.invars)
     }
 

@@ -4,7 +4,7 @@ It is enough to show that a step changes nothing in a lane whose flag is off.
 """
 
 import copy
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update
@@ -16,11 +16,13 @@ from cliffless.jaxpr.primitives import only_reshapes
 
 # True or False for an array of which the lane's every entry is that.
 Term = Hashable
+Equal = list[tuple[Var, Var]]
 
 
 class _Made(NamedTuple):
     eqn: Eqn
     operands: Sequence[Term]
+    operation: Hashable = None  # all that decides it but for the operands
 
 
 class _Window(NamedTuple):
@@ -66,8 +68,35 @@ class Terms:
         for operand in operands if name == ("and" if truth else "or") else ():
             self.assume(operand, truth)
 
-    def implies(self, one: Term, other: Term) -> bool:
-        return one is False or self._conjuncts(other) <= self._conjuncts(one)
+    def implies(self, one: Term, other: Term, operands: Collection[Var] = ()) -> Equal | None:
+        """The `operands` that have to be equal for that. None if that would not be enough.
+
+        A loop's test and its body may each have their own copy of a value.
+        """
+        given, needed = self._conjuncts(one), Equal()
+        for wanted in self._conjuncts(other) if one is not False else ():
+            ways = (self._unified(wanted, each, operands) for each in given)
+            way = min((each for each in ways if each is not None), key=len, default=None)
+            if way is None:
+                return None
+            needed += way
+        return needed
+
+    def _unified(self, one: Term, other: Term, operands: Collection[Var]) -> Equal | None:
+        if one == other:
+            return []
+        if isinstance(one, Var) and isinstance(other, Var):
+            is_alike = _types(one) == _types(other) and aval_of(one).dtype.kind in "biuf"
+            return [(one, other)] if is_alike and one in operands and other in operands else None
+        first, second = self._made.get(one), self._made.get(other)
+        if first is None or second is None or first.operation != second.operation:
+            return None
+        needed = Equal()
+        for pair in zip(first.operands, second.operands, strict=True):
+            if (way := self._unified(*pair, operands)) is None:
+                return None
+            needed += way
+        return needed
 
     def run(self, body: Body) -> list[Term]:
         for node in body.nodes:
@@ -112,21 +141,22 @@ class Terms:
                 is_whole = shape_of(eqn.invars[other]) in ((), shape_of(eqn.outvars[0]))
                 if isinstance(operands[one], bool) and is_whole:
                     return [operands[other]]
-        types = tuple((shape_of(x), aval_of(x).dtype) for x in eqn.invars)
-        key = name, types, *operands, *eqn.params.items()
-        terms = [self._interned.setdefault((key, i), object()) for i in range(len(eqn.outvars))]
-        self._made.update(dict.fromkeys(terms, _Made(eqn, operands)))
+        terms = []
+        for position in range(len(eqn.outvars)):
+            operation = name, position, _types(*eqn.invars), *eqn.params.items()
+            terms.append(self._interned.setdefault((operation, *operands), object()))
+            self._made[terms[-1]] = _Made(eqn, operands, operation)
         return terms
 
     def _definition(self, term: Term) -> tuple[str, Sequence[Term]]:
         made = self._made.get(term)
         return (made.eqn.primitive.name, made.operands) if made else ("", ())
 
-    def _conjuncts(self, term: Term) -> set[Term]:
+    def _conjuncts(self, term: Term) -> list[Term]:
         name, operands = self._definition(term)
         if name == "and":
-            return set().union(*map(self._conjuncts, operands))
-        return set() if term is True else {term}
+            return [part for operand in operands for part in self._conjuncts(operand)]
+        return [] if term is True else [term]
 
     def _changes_nothing(self, update: Update) -> bool:
         """Whether it writes back the window that was read from the same place."""
@@ -175,6 +205,10 @@ class Terms:
             is_fill = name == "broadcast_in_dim" and not shape_of(eqn.invars[0])
             return self._position(operands[0]) if is_fill else index
         return name, *map(self._position, operands)
+
+
+def _types(*atoms: Atom) -> Hashable:
+    return tuple((shape_of(atom), aval_of(atom).dtype) for atom in atoms)
 
 
 def _is_an_index_or_a_test(atom: Atom) -> bool:

@@ -54,7 +54,7 @@ def translate(region: Region, body: Body, lanes: Lanes, strict: bool) -> Transla
     """The kernel for a region that has been opened as `body`."""
     memory = Memory(lanes, region)
     places = [Place.argument(result.parts, result.permutation) for result in region.results]
-    translator = _Translator(memory, list(zip(places, body.results, strict=True)), region.reusable)
+    translator = _Translator(memory, list(zip(places, body.results, strict=True)), region.reusable, loose_indices(body))
     translator.run(body)
     memory.write_all(translator.unwritten)
     outputs, statements = tuple(place.buffer for place in places), tuple(memory.statements)
@@ -85,17 +85,18 @@ def translations(region: Region, body: Body, strict: bool) -> Iterator[Translati
 
 class _Translator:
     def __init__(
-        self, memory: Memory, outputs: list[tuple[Place, Atom]], reusable: Collection[Var]
+        self, memory: Memory, outputs: list[tuple[Place, Atom]], reusable: Collection[Var], indices: Collection[Eqn]
     ) -> None:
         self.in_place: dict[ir.Buffer, ir.Buffer] = {}
         self.unwritten, self._memory, self._reusable = outputs, memory, reusable
+        self._indices = indices
 
     def _outputs_for(self, var: Var) -> list[Place]:
         return [place for place, atom in self.unwritten if atom is var]
 
     def run(self, body: Body, carried: Sequence[Place] = ()) -> None:
         """Writes the body's nodes. Its first results are bound for the places that are `carried`."""
-        memory, indices = self._memory, loose_indices(body)
+        memory, indices = self._memory, self._indices
         stored = stored_in(body, memory.lanes, indices)
         last_uses = {var: i for i, node in enumerate(body.nodes) for var in variables(node.invars)}
         last_uses |= dict.fromkeys(variables(body.results), len(body.nodes))

@@ -12,15 +12,16 @@ Preconditions, which `Terms` shows for one member:
 2. While its flag is on, it wants to go on. So it is never stopped by the others.
 3. Nothing else ties the members (`Lanes`).
 
-The outermost loop may run in *rounds*. XLA then tests it once as it is written, which stands in
-for the start of 2. It also works out any `any(carry)` that a step asks for, as Diffrax's does
-while some member is at its first step. A round is one step while that may change, and then all.
+The outermost loop may run in *rounds*, between which XLA tests it as it is written. That stands in
+for what cannot be shown of 2 without knowing the operands. XLA also works out each `any(carry)` that
+a step asks for, as Diffrax's does while some member is at its first step. A round is one step while
+that may change, and then all the rest.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jax import lax
@@ -28,7 +29,7 @@ from jax import lax
 from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.program import Body, Branching, Loop, every_node, name_of
 from cliffless.codegen.lower.pruning import prune
-from cliffless.codegen.lower.terms import Terms
+from cliffless.codegen.lower.terms import Equal, Terms
 from cliffless.compat.jaxprs import Atom, Eqn, Var, array_literal, aval_of
 from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.build import Builder
@@ -36,11 +37,13 @@ from cliffless.jaxpr.dataflow import variables
 
 
 class Rounds(NamedTuple):
-    """What XLA has to run around a kernel that takes one round. Its last result says if it stepped.
+    """What XLA has to run around a kernel that takes one round.
 
     Attributes:
         before: The equations that make `initial`.
         carries: The operands that hold the state when a round starts.
+        test: The loop's test as it is written, as a function of these `tested` variables.
+        equal: Operands that have to be equal for a round to be the last.
         active: The position of the flags among them.
         asked: The operand that is `any` of a carry, by that carry's position.
         is_last: The operand that says that those will not change.
@@ -50,6 +53,9 @@ class Rounds(NamedTuple):
     before: Sequence[Eqn]
     initial: Sequence[Atom]
     carries: Sequence[Var]
+    test: Body
+    tested: Sequence[Var]
+    equal: Equal
     active: int
     asked: dict[int, Var]
     is_last: Var
@@ -81,7 +87,8 @@ class _Proof(NamedTuple):
     test: _Test
     active: Atom
     held: set[Var]
-    holds_at_first: bool
+    is_whole: bool
+    equal: Equal
 
 
 def untie(body: Body) -> Untied | None:
@@ -90,19 +97,25 @@ def untie(body: Body) -> Untied | None:
     if not (tests := {loop: test for loop in loops if (test := _test_of(loop))}):
         return None
     proofs: list[_Proof | None] = []
-    _prove_all(body, Terms(), tests, proofs)
-    found = [proof for proof in proofs if proof and (proof.holds_at_first or proof.loop is body.loop)]
+    _prove_all(body, Terms(), tests, proofs, set(body.outer()))
+    found = [proof for proof in proofs if proof and (proof.is_whole or _may_take_rounds(proof, body))]
     if len(found) < len(tests):
         return None
     untied = Untied([proof.active for proof in found])
     for proof in found:
-        asked = _asked(proof) if proof.loop is body.loop else {}
-        if asked or not proof.holds_at_first:
+        asked = _asked(proof) if _may_take_rounds(proof, body) else {}
+        if asked or not proof.is_whole:
             untied.rounds = _in_rounds(body, proof, asked)
         else:
             _set_test(proof, lambda active: active, proof.active)
     prune(body)
     return untied
+
+
+def _may_take_rounds(proof: _Proof, body: Body) -> bool:
+    assert proof.loop.test is not None
+    is_plain = all(isinstance(node, Eqn) for node in proof.loop.test.nodes)
+    return is_plain and proof.loop is body.loop and any(proof.active is var for var in proof.loop.carries)
 
 
 def _test_of(loop: Loop) -> _Test | None:
@@ -127,19 +140,19 @@ def _test_of(loop: Loop) -> _Test | None:
 
 
 def _prove_all(
-    body: Body, terms: Terms, tests: dict[Loop, _Test], proofs: list[_Proof | None]
+    body: Body, terms: Terms, tests: dict[Loop, _Test], proofs: list[_Proof | None], operands: set[Var]
 ) -> None:
     for node in body.nodes:
         if isinstance(node, Loop) and node in tests:
             readers = (other.invars for other in body.nodes if other is not node)
             used = set(variables([*body.results, *(atom for each in readers for atom in each)]))
-            proofs.append(_proof(node, tests[node], terms, used))
+            proofs.append(_proof(node, tests[node], terms, used, operands))
         for inner in node.bodies if isinstance(node, Loop | Branching) and all(proofs) else ():
-            _prove_all(inner, terms.fork(), tests, proofs)
+            _prove_all(inner, terms.fork(), tests, proofs, operands)
         terms.step(node)
 
 
-def _proof(loop: Loop, test: _Test, outside: Terms, used: set[Var]) -> _Proof | None:
+def _proof(loop: Loop, test: _Test, outside: Terms, used: set[Var], operands: set[Var]) -> _Proof | None:
     def tested(terms: Terms, carries: Sequence[Any], *atoms: Atom) -> list[Any]:
         assert loop.test is not None
         (terms := terms.fork()).bind(loop.carries, carries)
@@ -158,18 +171,19 @@ def _proof(loop: Loop, test: _Test, outside: Terms, used: set[Var]) -> _Proof | 
         keeps_results = all(carry in held for carry, result in pairs if result in used)
         if keeps_results and tested(off, new, active)[0] is False:
             if active is test.wants:
-                return _Proof(loop, test, active, held, True)
+                return _Proof(loop, test, active, held, True, [])
             on, new = stepped(active, True)
-            if on.implies(*tested(on, new, active, test.wants)):
+            flag, wish = tested(on, new, active, test.wants)
+            if (equal := on.implies(flag, wish, operands)) is not None:
                 first = tested(outside, list(map(outside.of, loop.initial)), active, test.wants)
-                return _Proof(loop, test, active, held, outside.implies(*first))
+                return _Proof(loop, test, active, held, not equal and outside.implies(*first) == [], equal)
     return None
 
 
 def _asked(proof: _Proof) -> dict[int, Eqn]:
     """The steps' `any` of each carry that, like the flag, can only go off."""
     loop, found = proof.loop, {}
-    for node in loop.body.nodes if any(proof.active is var for var in loop.carries) else ():
+    for node in loop.body.nodes:
         if isinstance(node, Eqn) and name_of(node) == "reduce_or" and not shape_of(node.outvars[0]):
             carry = node.invars[0]
             is_held = isinstance(carry, Var) and carry in proof.held
@@ -198,6 +212,9 @@ def _in_rounds(body: Body, proof: _Proof, asked: dict[int, Eqn]) -> Rounds:
         [node for node in body.nodes if isinstance(node, Eqn)],
         loop.initial,
         [Var(carry.aval) for carry in loop.carries],
+        cast(Body, loop.test),
+        loop.carries,
+        proof.equal,
         next(i for i, carry in enumerate(loop.carries) if carry is proof.active),
         {position: eqn.outvars[0] for position, eqn in asked.items()},
         is_last,
@@ -212,6 +229,5 @@ def _in_rounds(body: Body, proof: _Proof, asked: dict[int, Eqn]) -> Rounds:
     nodes = [node for node in loop.body.nodes if node not in asked.values()]
     loop.body = Body(nodes, [*loop.body.results, yes])
     loop.carries, loop.initial = [*loop.carries, has_stepped], [*rounds.carries, no]
-    loop.outvars = [*loop.outvars, Var(no.aval)]
-    body.results = [*loop.outvars]
+    body.results, loop.outvars = [*loop.outvars], [*loop.outvars, Var(no.aval)]
     return rounds
