@@ -1,4 +1,4 @@
-"""Writing out a stage's short axis, so that vectors lie along a long one and positions share work."""
+"""Writing out a stage's short axis, so that its positions share work and vectors are full."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ SHORT, LONG = 4, 16  # the most and the fewest positions of such axes
 
 
 def short_axis(shape: Sequence[int]) -> int | None:
-    """The last axis, if it is short and follows a long one, as coordinates do. Ones do not count."""
+    """The last axis, if it is short and follows a long one, as coordinates do. 1s do not count."""
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     is_short = len(axes) > 1 and shape[axes[-1]] <= SHORT and shape[axes[-2]] >= LONG
     return axes[-1] if is_short else None
@@ -20,7 +20,9 @@ def without_short_axis(stage: ir.Stage) -> ir.Stage:
     if short_axis([axis.extent for axis in stage.axes]) is None:
         return stage
     long, short = stage.axes[-2:]
-    accesses = (each.address for each in ir.walk(stage.body) if isinstance(each, ir.Load | ir.Store))
+    accesses = (
+        each.address for each in ir.walk(stage.body) if isinstance(each, ir.Load | ir.Store)
+    )
     if all(address.factor(long) == address.factor(short) * short.extent for address in accesses):
         return stage
     return ir.Stage(stage.axes[:-1], _Unroller(stage, short).block(stage.body, {}))

@@ -19,13 +19,19 @@ def vectorised(kernel: ir.Kernel) -> ir.Kernel:
     read = {each.buffer for each in ir.walk(kernel.body) if isinstance(each, ir.Load)}
     read |= {each.flag for each in ir.walk(kernel.body) if isinstance(each, ir.While)}
     read |= {each.index for each in ir.walk(kernel.body) if isinstance(each, ir.Switch)}
-    read |= {array.buffer for call in ir.calls_in(kernel.body) for array in call.arrays if array.buffer}
+    read |= {
+        array.buffer for call in ir.calls_in(kernel.body) for array in call.arrays if array.buffer
+    }
     return replace(kernel, body=_block(kernel.body, read | set(kernel.outputs)))
 
 
 def _updates_an_entry(each: ir.Statement) -> bool:
     """Whether it is a loop with a stage that has no axes, and writes into an array."""
-    stages = (s for s in each.body if isinstance(s, ir.Stage) and not s.axes) if isinstance(each, ir.Loop) else ()
+    stages = (
+        (s for s in each.body if isinstance(s, ir.Stage) and not s.axes)
+        if isinstance(each, ir.Loop)
+        else ()
+    )
     return any(store.buffer.size > 2 for stage in stages for store in _stores(stage))
 
 

@@ -17,7 +17,9 @@ from cliffless.compat.lowerings import register_callback
 
 kernel_call_p = core.Primitive("cliffless_kernel")
 kernel_call_p.multiple_results = True
-kernel_call_p.def_effectful_abstract_eval(lambda *_, results, side_effects, **__: (results, side_effects))
+kernel_call_p.def_effectful_abstract_eval(
+    lambda *_, results, side_effects, **__: (results, side_effects)
+)
 
 
 def _lower(ctx: Any, *operands: Any, target: str, in_place: Any, **params: Any) -> Any:
@@ -91,13 +93,17 @@ routine_p = core.Primitive("cliffless_routine")
 routine_p.multiple_results = True
 
 
-@routine_p.def_abstract_eval
 def _routine_results(first: Any, *_: Any, batch: int, results: Any, **__: Any) -> list[Any]:
     whole = first.sharding.update(spec=jax.sharding.PartitionSpec())
     return [
-        first.update(shape=(*first.shape[:batch], *shape), dtype=dtype, weak_type=False, sharding=whole)
+        first.update(
+            shape=(*first.shape[:batch], *shape), dtype=dtype, weak_type=False, sharding=whole
+        )
         for shape, dtype in results
     ]
+
+
+routine_p.def_abstract_eval(_routine_results)
 
 
 def name_as_written(eqn: Eqn) -> str:

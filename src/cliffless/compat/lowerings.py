@@ -28,7 +28,9 @@ def traced_function(primitive: Any, platform: str | None) -> Callable[..., Seque
     own = {name: rules.get(primitive) for name, rules in mlir._platform_specific_lowerings.items()}
     if platform is None and any(own.values()):
         return None
-    entry = own.get("cuda" if platform == "gpu" else str(platform)) or mlir._lowerings.get(primitive)
+    entry = own.get("cuda" if platform == "gpu" else str(platform)) or mlir._lowerings.get(
+        primitive
+    )
     is_traced = entry is not None and getattr(entry.rule, "__code__", None) is _TRACING_RULE
     return _function_in(entry.rule) if entry and is_traced else None
 

@@ -47,7 +47,9 @@ def _eliminated(column: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
     return new, jnp.where(is_done, 0, (pivot - first) / pivot)
 
 
-def _for_each(count: int, step: Callable[[Any, Any], Any], state: Any, reverse: bool = False) -> Any:
+def _for_each(
+    count: int, step: Callable[[Any, Any], Any], state: Any, reverse: bool = False
+) -> Any:
     """A loop, so that the code does not grow with the matrix. It stacks what a step also gives."""
 
     def counted(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], Any]:
@@ -80,5 +82,5 @@ def multiply(a: Any, taus: Any, c: Any, *, left: bool, transpose: bool) -> list[
 
 
 def orthogonal_factor(a: jax.Array, taus: jax.Array) -> list[jax.Array]:
-    identity = jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape)
+    identity = jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype), a.shape)
     return multiply(a, taus, identity, left=True, transpose=False)

@@ -70,7 +70,9 @@ def by_slices(reduction: str) -> Callable[..., list[jax.Array]]:
     return reduced
 
 
-def _in_blocks(running: Callable[..., jax.Array], combine: Callable[..., jax.Array], neutral: int) -> Callable[..., list[jax.Array]]:
+def _in_blocks(
+    running: Callable[..., jax.Array], combine: Callable[..., jax.Array], neutral: int
+) -> Callable[..., list[jax.Array]]:
     """A long running total as XLA computes it: within blocks, and then over the blocks' totals."""
 
     def blocked(x: jax.Array, *, axis: int, reverse: bool) -> list[jax.Array]:
@@ -93,7 +95,10 @@ def _in_blocks(running: Callable[..., jax.Array], combine: Callable[..., jax.Arr
 
 def _is_long_and_rounded(running: Eqn) -> bool:
     """One by one, its terms would have a larger error than XLA's blocks have."""
-    dtype, length = aval_of(running.invars[0]).dtype, shape_of(running.invars[0])[running.params["axis"]]
+    dtype, length = (
+        aval_of(running.invars[0]).dtype,
+        shape_of(running.invars[0])[running.params["axis"]],
+    )
     return bool(jnp.issubdtype(dtype, jnp.inexact)) and length > _LONGEST_RUNNING_TOTAL
 
 

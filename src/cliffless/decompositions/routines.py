@@ -1,9 +1,10 @@
-"""Factorisations and solves as calls of the LAPACK handlers that stock's lowering calls.
+"""Primitives in terms of routines that a CPU kernel calls: LAPACK's, and a sort of integers.
 
-A kernel that calls them gets stock's bits. Each function has its primitive's operands and
-parameters, and marks a failure with NaN as JAX does.
+Each function has its primitive's operands and parameters. It calls the LAPACK handler that stock's
+lowering calls, and so gets stock's bits, and marks a failure with NaN as JAX does.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,14 @@ from jax import lax
 from cliffless.compat.jaxprs import Eqn, aval_of
 from cliffless.compat.kernel_call import routine_p
 from cliffless.compat.lowerings import lapack_target
+from cliffless.decompositions.sort_keys import as_words, has_keys, keys_of
+from cliffless.jaxpr.arrays import take_along
+from cliffless.jaxpr.atoms import size_of
+from cliffless.jaxpr.ops import ORDERING
 
+SORT = "sort"  # of each row of signed integers. It is generated with the kernel.
+
+_LARGEST_BLOCK, _SORT_FLOPS = 64, 6
 _DTYPES = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 _INT32 = np.dtype(np.int32)
 _INFO = (), _INT32
@@ -113,6 +121,45 @@ def _svd(a: jax.Array, *, full_matrices: bool, compute_uv: bool, **_: Any) -> li
     return _nan_unless(info == 0, *results[: 3 if compute_uv else 1])
 
 
+def spare_entries(count: int) -> int:
+    """What `SORT` needs: two copies in whole blocks, and room to look at one entry more."""
+    return 2 * (count + -count % _LARGEST_BLOCK) + 1
+
+
+def _ascending(rows: jax.Array) -> jax.Array:
+    count = rows.shape[-1]
+    results = [((count,), rows.dtype), ((spare_entries(count),), rows.dtype)]
+    return call(SORT, [rows], results, rows.ndim - 1, _SORT_FLOPS * rows.size * math.log2(count))[0]
+
+
+def _order(keys: Sequence[jax.Array]) -> jax.Array:
+    """The stable order along the last axis: by each word in turn, with its position below it."""
+    order = None
+    for word in reversed(as_words(keys)):
+        word = word if order is None else take_along(word, order, -1)
+        with jax.enable_x64(True):
+            positions = lax.broadcasted_iota(np.int64, word.shape, word.ndim - 1)
+            found = _ascending(word.astype(np.int64) << 32 | positions).astype(np.int32)
+        order = found if order is None else take_along(order, found, -1)
+    assert order is not None
+    return order
+
+
+def _sort(*arrays: jax.Array, dimension: int, num_keys: int, **_: Any) -> list[jax.Array]:
+    moved = [jnp.moveaxis(x, dimension, -1) for x in arrays]
+    if len(moved) == 1 and moved[0].dtype in (np.int32, np.int64):
+        return [jnp.moveaxis(_ascending(moved[0]), -1, dimension)]
+    order = _order(keys_of("sort", moved[:num_keys], "cpu"))
+    return [jnp.moveaxis(take_along(x, order, -1), -1, dimension) for x in moved]
+
+
+def _top_k(x: jax.Array, *, k: int, axis: int, **_: Any) -> list[jax.Array]:
+    positions = lax.broadcasted_iota(np.int32, x.shape, axis)
+    order = lax.sort((*keys_of("top_k", [x], "cpu"), positions), axis)[1]
+    first = lax.slice_in_dim(order, 0, k, axis=axis)
+    return [take_along(x, first, axis), first]
+
+
 FUNCTIONS: dict[str, Callable[..., list[jax.Array]]] = {
     "cholesky": _cholesky,
     "eigh": _eigh,
@@ -120,14 +167,19 @@ FUNCTIONS: dict[str, Callable[..., list[jax.Array]]] = {
     "householder_product": lambda a, taus: _lapack("orgqr", [a, taus]),
     "lu": _lu,
     "ormqr": lambda *operands, **flags: _lapack("ormqr", operands, overwrites=2, **flags),
+    "sort": _sort,
     "svd": _svd,
+    "top_k": _top_k,
     "triangular_solve": _triangular_solve,
 }
 
 
 def applies_to(eqn: Eqn) -> bool:
     """Whether it has a function here, and asks for nothing but the default algorithm."""
-    if eqn.primitive.name not in FUNCTIONS or aval_of(eqn.invars[0]).dtype not in _DTYPES:
+    if (name := eqn.primitive.name) in ORDERING:
+        compared = eqn.invars[: eqn.params.get("num_keys", 1)]
+        return all(has_keys(name, aval_of(x).dtype) and size_of(x) < 2**31 for x in compared)
+    if name not in FUNCTIONS or aval_of(eqn.invars[0]).dtype not in _DTYPES:
         return False
     algorithm = getattr(eqn.params.get("algorithm"), "name", "DEFAULT")
     return algorithm == "DEFAULT" and eqn.params.get("subset_by_index") is None

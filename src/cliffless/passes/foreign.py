@@ -6,9 +6,16 @@ It holds for any primitive without an `Op` whose lowering traces plain JAX. Like
 code, it reaches JAX only if some pass goes on to change the program.
 """
 
-from cliffless.compat.jaxprs import Eqn, Jaxpr, metadata_of, with_eqns, with_replaced, without_dead_code
-from cliffless.jaxpr.calls import flatten
+from cliffless.compat.jaxprs import (
+    Eqn,
+    Jaxpr,
+    metadata_of,
+    with_eqns,
+    with_replaced,
+    without_dead_code,
+)
 from cliffless.jaxpr.build import Builder, inline
+from cliffless.jaxpr.calls import flatten
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Finding
 from cliffless.jaxpr.primitives import implementation
@@ -16,7 +23,7 @@ from cliffless.jaxpr.walk import Pass, apply_everywhere
 
 
 def opened(jaxpr: Jaxpr, context: Context) -> Jaxpr:
-    """The jaxpr with each such primitive opened, and without the code that this shows to be dead."""
+    """The jaxpr with each such primitive opened, and without what this shows to be dead."""
     plain = apply_everywhere("foreign", Pass(_open_each), jaxpr, context)[0]
     if plain is jaxpr:
         return jaxpr

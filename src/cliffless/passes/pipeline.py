@@ -20,7 +20,16 @@ from cliffless.jaxpr.findings import CliffWarning, Declined, DeviceLost, Finding
 from cliffless.jaxpr.ops import ORDERING, PALLAS_KERNELS
 from cliffless.jaxpr.sources import UNKNOWN_SOURCE, source_of
 from cliffless.jaxpr.walk import Pass, apply_everywhere, held_jaxprs
-from cliffless.passes import PASS_NAMES, batched_slice, foreign, kernel, opt_out, reroll, select, small_ops
+from cliffless.passes import (
+    PASS_NAMES,
+    batched_slice,
+    foreign,
+    kernel,
+    opt_out,
+    reroll,
+    select,
+    small_ops,
+)
 from cliffless.passes.batched_slice.windows import COMBINERS
 from cliffless.passes.forms import FEWEST_STEPS
 from cliffless.passes.reroll.early import rolled_for_differentiation

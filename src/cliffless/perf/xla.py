@@ -215,9 +215,14 @@ def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
         yield "xla library call", 1
     elif op.kind is Kind.RANDOM:
         yield from (("xla hash", 1), ("xla hashed word", size))
+    elif op.kind is Kind.ORDER:
+        is_plain = len(eqn.outvars) == 1 and aval_of(eqn.outvars[0]).dtype.kind in "iu"
+        length = shape_of(eqn.invars[0])[eqn.params["dimension" if name == "sort" else "axis"]]
+        levels = math.log2(max(2, eqn.params.get("k", length))) / (6 if is_plain else 1)
+        yield from (("xla library call", 1), ("xla comparison", size_of(eqn.invars[0]) * levels))
     elif eqn.primitive is kernel_call_p:
         yield "xla library call", 1
-    elif op.kind in (Kind.LINEAR_ALGEBRA, Kind.ORDER, Kind.PRODUCT) or eqn.primitive is routine_p:
+    elif op.kind in (Kind.LINEAR_ALGEBRA, Kind.PRODUCT) or eqn.primitive is routine_p:
         yield "xla library call", 1
         yield "xla matrix", math.prod(shape_of(eqn.invars[0])[:-2])
         yield "xla inline multiply", (work_of(eqn) or NOTHING).flops

@@ -22,7 +22,20 @@ METADATA_MAJOR, METADATA_MINOR, METADATA_TRAITS = 24, 28, 32
 # XLA_FFI_Buffer
 BUFFER_DATA, BUFFER_SIZE = 24, 48
 # XLA_FFI_DataType, from 1 on
-_TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+_TYPES = [
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+]
 _TYPES += ["tuple", "opaque", "complex64", "bfloat16", "token", "complex128"]
 # XLA_FFI_Api
 API_ERROR_CREATE, API_ERROR_DESTROY, API_SCHEDULE, API_THREAD_COUNT = 48, 64, 136, 144

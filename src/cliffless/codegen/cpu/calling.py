@@ -18,14 +18,14 @@ _NULL = POINTER(None)
 def emit_call(
     code: Code, table: llvm.Value, call: ir.Call, data_of: Callable[[ir.Array], llvm.Value]
 ) -> None:
-    """Calls the handler. If that fails, the function returns, and XLA raises the handler's error."""
+    """Calls the handler. If that fails, the function returns, and XLA raises the error."""
     data = [_NULL if each.buffer is None else data_of(each) for each in call.arrays]
     function = _framing(code.builder.module, call)
     return_error(code, table, code.builder.call(function, [frame_of(code, table), *data]))
 
 
 def _framing(module: llvm.Module, call: ir.Call) -> llvm.Function:
-    """A function of the kernel's frame and the arrays' data, which keeps the caller's code small."""
+    """A function of the kernel's frame and the arrays' data, which keeps the caller small."""
     signature = llvm.FunctionType(POINTER, [POINTER] * (1 + len(call.arrays)))
     code = Code(llvm.Function(module, signature, module.get_unique_name("call")))
     code.function.linkage = "internal"

@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+import numpy as np
 from llvmlite import ir as llvm
 
 from cliffless.codegen import ir
+from cliffless.codegen.algorithms.merge_sort import emit_merge_sort
 from cliffless.codegen.cpu.calling import emit_call
 from cliffless.codegen.cpu.handler import Routine, pointer_at
 from cliffless.codegen.cpu.schedule import Schedule
@@ -23,6 +25,7 @@ from cliffless.codegen.llvm.vectors import (
     power_of_two,
     unravel,
 )
+from cliffless.decompositions.routines import SORT
 
 _CACHE_LINE_BYTES, _PREFETCH_DISTANCE_BYTES, _SMALLEST_PREFETCHED_BYTES = 64, 512, 4 * 2**20
 
@@ -64,9 +67,16 @@ class _Group(GroupEmitter):
             assert array.buffer is not None
             terms = (self.starts[cast(ir.Axis, axis)] * n for axis, n in array.address.terms)
             offset = sum(terms, self.code.constant(array.address.offset))
-            return self.code.offset(self.pointers[array.buffer], offset, array.buffer.dtype.itemsize)
+            return self.code.offset(
+                self.pointers[array.buffer], offset, array.buffer.dtype.itemsize
+            )
 
-        emit_call(self.code, self.code.args[0], call, data_of)
+        if call.target == SORT:
+            (row,), module = call.operands, self.code.builder.module
+            sort = emit_merge_sort(module, cast(np.dtype, row.dtype), self.group.vector_bytes)
+            self.code.builder.call(sort, [*map(data_of, call.arrays), I64(*row.shape)])
+        else:
+            emit_call(self.code, self.code.args[0], call, data_of)
 
     def approach(self, statement: ir.Load | ir.Store, access: Access) -> None:
         """Fetches for the next groups: the hardware is slow to pick up a strip's short runs."""

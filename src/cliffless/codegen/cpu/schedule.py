@@ -91,7 +91,10 @@ class Schedule:
 
     @cached_property
     def shares(self) -> int:
-        if any(max(map(_side_of, call.arrays), default=0) >= _THREADED_SIDE for call in ir.calls_in(self.kernel.body)):
+        if any(
+            max(map(_side_of, call.arrays), default=0) >= _THREADED_SIDE
+            for call in ir.calls_in(self.kernel.body)
+        ):
             return 1
         fitting = max(self.groups // 2, _MOST_WORKSPACE_BYTES // max(self.workspace[1], 1))
         most = max(_FEWEST_SHARES_IF_SPLIT, _SHARES_PER_CORE * self.machine.cores)

@@ -84,7 +84,9 @@ def _remainder(x: Vector, y: Vector) -> Vector:
     info, size, divisor = np.finfo(x.dtype), abs(x), abs(y)
     quotient = (size * (x.lift(1 + 4 * float(info.eps)) / divisor)).intrinsic("floor")
     left = (-quotient).fma(divisor, size)
-    left = (size < divisor).select(x, (left < 0).select(left + divisor, left).intrinsic("copysign", x))
+    left = (size < divisor).select(
+        x, (left < 0).select(left + divisor, left).intrinsic("copysign", x)
+    )
     margin = 2.0 ** (info.nmant + 2)
     is_usual = (divisor > float(info.tiny) * margin) & (divisor < float(info.max) / margin)
     return left.unless(~(is_usual & (quotient < margin / 64)), lambda: x.libm("fmod", y))

@@ -180,7 +180,9 @@ class Elements(abc.ABC):
     def clamped(self, start: Operand, last: int, is_read: bool = False) -> Affine:
         """A start within 0 to `last`. All computed addresses come from here, to stay in bounds."""
         if self._is_within(start, last):
-            return Affine(int(start.number)) if isinstance(start, Constant) else self._counted[start]
+            return (
+                Affine(int(start.number)) if isinstance(start, Constant) else self._counted[start]
+            )
         plain = self._before_wrapping(start)
         if (known := self._ranges.get(plain)) and known[0] >= 0 and known[-1] <= last:
             return Affine.of(self.do.convert(plain, ir.INT64))
@@ -198,7 +200,9 @@ class Elements(abc.ABC):
 
     def _is_within(self, start: Operand, last: int) -> bool:
         """Whether it is a constant or follows from counters, and is never out of range."""
-        known = Affine(int(start.number)) if isinstance(start, Constant) else self._counted.get(start)
+        known = (
+            Affine(int(start.number)) if isinstance(start, Constant) else self._counted.get(start)
+        )
         return known is not None and min(known.bounds()) >= 0 and max(known.bounds()) <= last
 
     def _before_wrapping(self, start: Operand) -> Operand:

@@ -6,7 +6,16 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from cliffless.codegen.lower.lanes import Lanes
-from cliffless.codegen.lower.program import Body, Branching, Loop, every_node, Update, is_on_demand, kind_of, name_of
+from cliffless.codegen.lower.program import (
+    Body,
+    Branching,
+    Loop,
+    Update,
+    every_node,
+    is_on_demand,
+    kind_of,
+    name_of,
+)
 from cliffless.codegen.unrolling import LONG, short_axis
 from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.jaxpr.atoms import shape_of, size_of
@@ -42,10 +51,10 @@ def stored_in(body: Body, lanes: Lanes, indices: Collection[Eqn]) -> set[Var]:
     """The arrays to store: those that would otherwise be computed more than once."""
 
     @functools.cache
-    def long_axes(var: Var) -> tuple[int, ...]:
+    def long_size(var: Var) -> int:
         """A stage writes out a short axis, so what its positions share is computed once."""
         shape = lanes.own_shape(var)
-        return tuple(n for a, n in enumerate(shape) if n > 1 and a != short_axis(shape))
+        return math.prod(n for a, n in enumerate(shape) if a != short_axis(shape))
 
     def size(var: Atom) -> int:
         return math.prod(lanes.own_shape(var))
@@ -63,7 +72,9 @@ def stored_in(body: Body, lanes: Lanes, indices: Collection[Eqn]) -> set[Var]:
             arrays, (result,) = variables(node.invars), node.outvars
             if all(x in constants if isinstance(x, Var) else size_of(x) == 1 for x in node.invars):
                 constants.add(result)
-            if size(result) >= _FEWEST_RECOMPUTED and all(size(x) * LONG <= size(result) for x in arrays):
+            if size(result) >= _FEWEST_RECOMPUTED and all(
+                size(x) * LONG <= size(result) for x in arrays
+            ):
                 outer.add(result)
     stored: set[Var] = set()
     for node in reversed(body.nodes):
@@ -87,6 +98,6 @@ def stored_in(body: Body, lanes: Lanes, indices: Collection[Eqn]) -> set[Var]:
             ways = {node}
         for var in variables(node.invars):
             # A broadcast repeats elements, and a part is computed faster with the rest.
-            is_uneven = is_lookup and math.prod(long_axes(var)) != math.prod(long_axes(result))
+            is_uneven = is_lookup and long_size(var) != long_size(result)
             asks[var] |= {None} if is_uneven and node not in indices else ways
     return stored

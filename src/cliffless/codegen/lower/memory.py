@@ -132,7 +132,11 @@ class Memory:
 
     def write_all(self, assignments: Iterable[tuple[Place, Atom]]) -> None:
         """Writes the arrays as if every one were read before any is written."""
-        pending = [(place, atom) for place, atom in assignments if size_of(atom) and self.place_of(atom) != place]
+        pending = [
+            (place, atom)
+            for place, atom in assignments
+            if size_of(atom) and self.place_of(atom) != place
+        ]
         if len(pending) > 1 and all(self.size(atom) == 1 for _, atom in pending):
             self._write_scalars(pending)
             return

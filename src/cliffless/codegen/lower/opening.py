@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from itertools import compress
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -38,7 +36,7 @@ def opened(
 ) -> tuple[Body, list[Eqn]]:
     """The region's program, and the library calls that it expands.
 
-    `check_product` may decline a large product, which spares a stack of layers the rest of the work.
+    `check_product` may decline a large product, which spares a stack of layers the rest.
     """
     support.screen(list(dict.fromkeys(region.makers.values())), context, check_product)
     opener, names = _Opener(context), dict[Var, Atom]()
@@ -94,7 +92,9 @@ class _Opener:
         if name == "cond":
             return self._cond(eqn, operands)
         if _reduces_a_short_axis(eqn):
-            return self._inline(jaxprs.restate(eqn, restatements.by_slices(eqn.primitive.name)), operands)
+            return self._inline(
+                jaxprs.restate(eqn, restatements.by_slices(eqn.primitive.name)), operands
+            )
         if name in support.LOWERED:
             return self._computed(eqn, operands)
         results = [Var(var.aval) for var in eqn.outvars]
@@ -109,7 +109,9 @@ class _Opener:
             self._append(Update(new, operands[0], results, op_of(eqn).combine))
         else:
             support.screen([eqn], self._context, lambda _: None, is_rare=True)
-            self._append(Call(new, callback_index(eqn) if op_of(eqn).kind is Kind.CALLBACK else None))
+            self._append(
+                Call(new, callback_index(eqn) if op_of(eqn).kind is Kind.CALLBACK else None)
+            )
         return list(results)
 
     def _computed(self, eqn: Eqn, operands: Sequence[Atom]) -> list[Atom]:
@@ -142,7 +144,9 @@ class _Opener:
 
     def _never_stored(self, atom: Atom) -> Atom:
         """A copy with no other user. XLA widens a bfloat16 result before it is rounded."""
-        maker = next((n for n in reversed(self.nodes) if any(var is atom for var in n.outvars)), None)
+        maker = next(
+            (n for n in reversed(self.nodes) if any(var is atom for var in n.outvars)), None
+        )
         if not isinstance(maker, Eqn) or op_of(maker).kind is not Kind.ELEMENTWISE:
             return atom
         self._append(maker.replace(outvars=[copy := Var(atom.aval)]))
@@ -214,8 +218,7 @@ class _Opener:
         for i in (i for i, moving in enumerate(moves) if not moving):
             results[i], carry = loop.initial[i], loop.carries[i]
             self._append(jaxprs.new_eqn(lax.copy_p, [results[i]], [carry], {}, like=like))
-        for each in (loop.body.results, loop.carries, loop.initial, loop.outvars):
-            each[:] = compress(each, moves)  # type: ignore[assignment]
+        loop.keep(moves)
         self._append(loop)
         return results
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TypeAlias
 
 from cliffless.compat.jaxprs import Atom, Eqn, Var
@@ -63,6 +64,13 @@ class Loop:
     @property
     def effects(self) -> bool:
         return _have_effects(self.bodies)
+
+    def keep(self, kept: Sequence[bool]) -> None:
+        """Drops the other results, and the carries among them."""
+        self.body.results = list(compress(self.body.results, kept))
+        self.carries = list(compress(self.carries, kept))
+        self.initial = list(compress(self.initial, kept))
+        self.outvars = list(compress(self.outvars, kept))
 
 
 @dataclass(eq=False)

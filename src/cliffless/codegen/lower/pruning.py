@@ -42,9 +42,7 @@ def _narrow_loop(loop: Loop, wanted: set[Var]) -> None:
             break
         kept = [is_kept or i in missing for i, is_kept in enumerate(kept)]
     rows = [row in read for row in loop.rows]
-    loop.body, loop.outvars = step, list(compress(loop.outvars, kept))
-    loop.carries = list(compress(loop.carries, kept))
-    loop.initial = list(compress(loop.initial, kept))
+    loop.keep(kept)
     loop.rows = list(compress(loop.rows, rows))
     loop.sequences = list(compress(loop.sequences, rows))
     for body in loop.bodies:

@@ -58,10 +58,22 @@ def _total(
         return _identity(op, dtype)
     if extents and extents[0] > _LONGEST_CHAIN:
         blocks, rest = divmod(extents[0], _BLOCK)
-        whole = _total(writer, op, dtype, (blocks, _BLOCK, *extents[1:]), lambda at: term((at[0] * _BLOCK + at[1], *at[2:])))
+        whole = _total(
+            writer,
+            op,
+            dtype,
+            (blocks, _BLOCK, *extents[1:]),
+            lambda at: term((at[0] * _BLOCK + at[1], *at[2:])),
+        )
         if not rest:
             return whole
-        after = _total(writer, op, dtype, (rest, *extents[1:]), lambda at: term((at[0] + blocks * _BLOCK, *at[1:])))
+        after = _total(
+            writer,
+            op,
+            dtype,
+            (rest, *extents[1:]),
+            lambda at: term((at[0] + blocks * _BLOCK, *at[1:])),
+        )
         return writer.do(op, whole, after)
     if math.prod(extents) > MOST_UNROLLED_TERMS:
         # Each run of the last axis gets a total of its own, so that errors do not pile up.

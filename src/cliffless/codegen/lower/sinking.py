@@ -20,12 +20,15 @@ def sink_unread_carries(scan: Loop) -> None:
         return
     always = live_eqns(body.nodes, [x for i, x in enumerate(body.results) if i not in unread])
     at_last = [node for node in body.nodes if node not in set(always)]
-    sums = (n for n in at_last if isinstance(n, Eqn) and kind_of(n) in (Kind.REDUCTION, Kind.PRODUCT))
+    sums = (
+        n for n in at_last if isinstance(n, Eqn) and kind_of(n) in (Kind.REDUCTION, Kind.PRODUCT)
+    )
     if not (like := next((eqn for eqn in sums if size_of(eqn.invars[0]) >= _FEWEST_TERMS), None)):
         return
     out, counter = Builder(like), Var(index_literal(0).aval)
     following, is_last = out.apply_many(
-        lambda n: (n + np.int32(1), lax.convert_element_type(n >= scan.length - 1, np.int32)), counter
+        lambda n: (n + np.int32(1), lax.convert_element_type(n >= scan.length - 1, np.int32)),
+        counter,
     )
     kept, new = [scan.carries[i] for i in unread], [body.results[i] for i in unread]
     chosen = [Var(carry.aval) for carry in kept]

@@ -1,4 +1,4 @@
-"""Which equations a kernel can hold, what stands in for them, and a list of those that it cannot."""
+"""Which equations a kernel can hold, what stands in for others, and which keep it out."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -65,7 +65,12 @@ def is_a_call(eqn: Eqn) -> bool:
     return eqn.primitive in (routine_p, kernel_call_p) or op_of(eqn).kind is Kind.CALLBACK
 
 
-def screen(eqns: Sequence[Eqn], context: Context, check_product: Callable[[Eqn], None], is_rare: bool = False) -> None:
+def screen(
+    eqns: Sequence[Eqn],
+    context: Context,
+    check_product: Callable[[Eqn], None],
+    is_rare: bool = False,
+) -> None:
     """Raises `Declined` with all that keeps the equations out of a kernel, and where each is."""
     found = list(_Screen(context, check_product).blockers(eqns, (), is_rare))
     if not found:

@@ -165,7 +165,11 @@ class Terms:
         if update.combine or read is None or read.operands[:1] != operands[:1]:
             return False
         source, target = self._window(read), self._window(_Made(eqn, operands))
-        if source is None or target is None or shape_of(read.eqn.invars[0]) != shape_of(update.target):
+        if (
+            source is None
+            or target is None
+            or shape_of(read.eqn.invars[0]) != shape_of(update.target)
+        ):
             return False
         return source[:2] == target[:2] and (target.drops or not source.drops)
 
@@ -200,7 +204,9 @@ class Terms:
         if not all(_is_an_index_or_a_test(atom) for atom in (*eqn.invars, *eqn.outvars)):
             return index
         if name == "convert_element_type" and aval_of(eqn.outvars[0]).dtype.kind == "i":
-            return self._position(operands[0]) if aval_of(eqn.invars[0]).dtype.kind == "i" else index
+            return (
+                self._position(operands[0]) if aval_of(eqn.invars[0]).dtype.kind == "i" else index
+            )
         if name in ("convert_element_type", "broadcast_in_dim"):
             is_fill = name == "broadcast_in_dim" and not shape_of(eqn.invars[0])
             return self._position(operands[0]) if is_fill else index

@@ -54,7 +54,9 @@ def translate(region: Region, body: Body, lanes: Lanes, strict: bool) -> Transla
     """The kernel for a region that has been opened as `body`."""
     memory = Memory(lanes, region)
     places = [Place.argument(result.parts, result.permutation) for result in region.results]
-    translator = _Translator(memory, list(zip(places, body.results, strict=True)), region.reusable, loose_indices(body))
+    translator = _Translator(
+        memory, list(zip(places, body.results, strict=True)), region.reusable, loose_indices(body)
+    )
     translator.run(body)
     memory.write_all(translator.unwritten)
     outputs, statements = tuple(place.buffer for place in places), tuple(memory.statements)
@@ -77,7 +79,9 @@ def translations(region: Region, body: Body, strict: bool) -> Iterator[Translati
             return
         nodes = list(every_node(body.nodes))
         factors = (x for node in nodes if kind_of(node) is Kind.PRODUCT for x in node.invars)
-        shares_weights = any(size_of(x) >= _FEWEST_SHARED_WEIGHTS and not any(lanes.of(x)) for x in factors)
+        shares_weights = any(
+            size_of(x) >= _FEWEST_SHARED_WEIGHTS and not any(lanes.of(x)) for x in factors
+        )
         if len(nodes) > _MOST_NODES_TRIED_TWICE and not shares_weights:
             return
     yield translate(region, body, Lanes(body, at_most_one=True), strict)
@@ -85,7 +89,11 @@ def translations(region: Region, body: Body, strict: bool) -> Iterator[Translati
 
 class _Translator:
     def __init__(
-        self, memory: Memory, outputs: list[tuple[Place, Atom]], reusable: Collection[Var], indices: Collection[Eqn]
+        self,
+        memory: Memory,
+        outputs: list[tuple[Place, Atom]],
+        reusable: Collection[Var],
+        indices: Collection[Eqn],
     ) -> None:
         self.in_place: dict[ir.Buffer, ir.Buffer] = {}
         self.unwritten, self._memory, self._reusable = outputs, memory, reusable
@@ -95,7 +103,7 @@ class _Translator:
         return [place for place, atom in self.unwritten if atom is var]
 
     def run(self, body: Body, carried: Sequence[Place] = ()) -> None:
-        """Writes the body's nodes. Its first results are bound for the places that are `carried`."""
+        """Writes the body's nodes. Its first results will go to the `carried` places."""
         memory, indices = self._memory, self._indices
         stored = stored_in(body, memory.lanes, indices)
         last_uses = {var: i for i, node in enumerate(body.nodes) for var in variables(node.invars)}
@@ -120,7 +128,11 @@ class _Translator:
                 result = node.outvars[0]
                 if (counted := counters.followed(node, memory.counters)) is not None:
                     memory.counters[result] = counted
-                elif result in stored and result in homes and memory.size(result) > _MOST_IN_REGISTERS:
+                elif (
+                    result in stored
+                    and result in homes
+                    and memory.size(result) > _MOST_IN_REGISTERS
+                ):
                     memory.save_over(homes[result], result, needed_after(i))
                 elif result in stored or node in body.laid_out:
                     memory.save(result)
@@ -186,7 +198,10 @@ class _Translator:
     def _carry_place(self, loop: Loop, position: int, needed: Sequence[Atom]) -> Place:
         """A large carry of the outermost loop lives in its result, if lanes do not share it."""
         memory, initial, final = self._memory, loop.initial[position], loop.outvars[position]
-        output, is_reusable = next(iter(self._outputs_for(final)), None), identity_of(initial) in self._reusable
+        output, is_reusable = (
+            next(iter(self._outputs_for(final)), None),
+            identity_of(initial) in self._reusable,
+        )
         is_private = set(memory.lanes.of(final)) >= set(memory.lanes.axes)
         is_only_updated = _origin(loop.body, loop.body.results[position]) is loop.carries[position]
         most = _MOST_IN_REGISTERS if is_only_updated and is_reusable else MOST_COPIED

@@ -13,9 +13,9 @@ Preconditions, which `Terms` shows for one member:
 3. Nothing else ties the members (`Lanes`).
 
 The outermost loop may run in *rounds*, between which XLA tests it as it is written. That stands in
-for what cannot be shown of 2 without knowing the operands. XLA also works out each `any(carry)` that
-a step asks for, as Diffrax's does while some member is at its first step. A round is one step while
-that may change, and then all the rest.
+for what cannot be shown of 2 without knowing the operands. XLA also works out each `any(carry)`
+that a step asks for, as Diffrax's does while some member is at its first step. A round is one step
+while that may change, and then all the rest.
 """
 
 from collections.abc import Callable, Sequence
@@ -98,7 +98,9 @@ def untie(body: Body) -> Untied | None:
         return None
     proofs: list[_Proof | None] = []
     _prove_all(body, Terms(), tests, proofs, set(body.outer()))
-    found = [proof for proof in proofs if proof and (proof.is_whole or _may_take_rounds(proof, body))]
+    found = [
+        proof for proof in proofs if proof and (proof.is_whole or _may_take_rounds(proof, body))
+    ]
     if len(found) < len(tests):
         return None
     untied = Untied([proof.active for proof in found])
@@ -115,7 +117,11 @@ def untie(body: Body) -> Untied | None:
 def _may_take_rounds(proof: _Proof, body: Body) -> bool:
     assert proof.loop.test is not None
     is_plain = all(isinstance(node, Eqn) for node in proof.loop.test.nodes)
-    return is_plain and proof.loop is body.loop and any(proof.active is var for var in proof.loop.carries)
+    return (
+        is_plain
+        and proof.loop is body.loop
+        and any(proof.active is var for var in proof.loop.carries)
+    )
 
 
 def _test_of(loop: Loop) -> _Test | None:
@@ -140,7 +146,11 @@ def _test_of(loop: Loop) -> _Test | None:
 
 
 def _prove_all(
-    body: Body, terms: Terms, tests: dict[Loop, _Test], proofs: list[_Proof | None], operands: set[Var]
+    body: Body,
+    terms: Terms,
+    tests: dict[Loop, _Test],
+    proofs: list[_Proof | None],
+    operands: set[Var],
 ) -> None:
     for node in body.nodes:
         if isinstance(node, Loop) and node in tests:
@@ -152,14 +162,16 @@ def _prove_all(
         terms.step(node)
 
 
-def _proof(loop: Loop, test: _Test, outside: Terms, used: set[Var], operands: set[Var]) -> _Proof | None:
+def _proof(
+    loop: Loop, test: _Test, outside: Terms, used: set[Var], operands: set[Var]
+) -> _Proof | None:
     def tested(terms: Terms, carries: Sequence[Any], *atoms: Atom) -> list[Any]:
         assert loop.test is not None
         (terms := terms.fork()).bind(loop.carries, carries)
         return terms.run(Body(loop.test.nodes, list(atoms)))
 
     def stepped(active: Atom, truth: bool) -> tuple[Terms, list[Any]]:
-        (terms := outside.fork()).assume(*tested(outside, loop.carries, active), truth)
+        (terms := outside.fork()).assume(tested(outside, loop.carries, active)[0], truth)
         return terms, terms.run(loop.body)
 
     like = aval_of(test.wants).shape, np.dtype(bool)
@@ -176,7 +188,9 @@ def _proof(loop: Loop, test: _Test, outside: Terms, used: set[Var], operands: se
             flag, wish = tested(on, new, active, test.wants)
             if (equal := on.implies(flag, wish, operands)) is not None:
                 first = tested(outside, list(map(outside.of, loop.initial)), active, test.wants)
-                return _Proof(loop, test, active, held, not equal and outside.implies(*first) == [], equal)
+                return _Proof(
+                    loop, test, active, held, not equal and outside.implies(*first) == [], equal
+                )
     return None
 
 
@@ -186,8 +200,8 @@ def _asked(proof: _Proof) -> dict[int, Eqn]:
     for node in loop.body.nodes:
         if isinstance(node, Eqn) and name_of(node) == "reduce_or" and not shape_of(node.outvars[0]):
             carry = node.invars[0]
-            is_held = isinstance(carry, Var) and carry in proof.held
-            if is_held and shape_of(carry) == shape_of(proof.active):
+            is_flag = shape_of(carry) == shape_of(proof.active)
+            if isinstance(carry, Var) and carry in proof.held and is_flag:
                 (terms := Terms()).assume(carry, False)
                 if terms.run(loop.body)[position := loop.carries.index(carry)] is False:
                     found[position] = node

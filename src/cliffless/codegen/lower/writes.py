@@ -39,8 +39,16 @@ def pad(memory: Memory, eqn: Eqn) -> None:
     config, shape = eqn.params["padding_config"], shape_of(result)
     borders: list[dict[int, range]] = [{}]  # all of it
     if memory.size(operand) >= _FEWEST_WITH_BORDERS and not any(gap for *_, gap in config):
-        ends = ((a, (range(low), range(shape[a] - high, shape[a]))) for a, (low, high, _) in enumerate(config))
-        borders = [{a: range(max(end.start, 0), min(end.stop, shape[a]))} for a, pair in ends for end in pair if end]
+        ends = (
+            (a, (range(low), range(shape[a] - high, shape[a])))
+            for a, (low, high, _) in enumerate(config)
+        )
+        borders = [
+            {a: range(max(end.start, 0), min(end.stop, shape[a]))}
+            for a, pair in ends
+            for end in pair
+            if end
+        ]
     for border in borders:
         with memory.stage() as writer:
             writer.store(place, _over(writer, result, border), writer.evaluate(filler, ()))

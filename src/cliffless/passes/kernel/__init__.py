@@ -25,6 +25,7 @@ from cliffless.passes.forms import describe_scan, unroll_against_launches, unrol
 from cliffless.passes.kernel.availability import check_may_be_a_kernel
 from cliffless.passes.kernel.cpu import plan_cpu_kernels
 from cliffless.passes.kernel.gpu import plan_gpu_kernels
+from cliffless.passes.kernel.interpreted import with_interpreters_opened
 from cliffless.passes.kernel.shards import per_shard
 from cliffless.passes.kernel.unreached import unreached_loops
 
@@ -37,6 +38,7 @@ def _is_a_loop(eqn: Eqn) -> bool:
 
 
 def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
+    jaxpr = with_interpreters_opened(jaxpr, context)
     loops = list(filter(_is_a_loop, jaxpr.eqns))
     replace_loops = _run_per_shard if context.partitioned else _run_on_one_device
     rewritten, findings = replace_loops(jaxpr, loops, context) if loops else (jaxpr, [])

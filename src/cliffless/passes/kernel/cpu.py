@@ -18,31 +18,31 @@ from cliffless.codegen.cpu.emitter import routine_of
 from cliffless.codegen.cpu.host import host
 from cliffless.codegen.cpu.schedule import Schedule, schedules
 from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
+from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.opening import opened
-from cliffless.codegen.lower.support import screen
 from cliffless.codegen.lower.overwriting import overwriting
 from cliffless.codegen.lower.places import scalars_in
 from cliffless.codegen.lower.program import Body, Branching, Call, Loop, every_node, name_of
+from cliffless.codegen.lower.support import screen
 from cliffless.codegen.lower.tidying import tidied
 from cliffless.codegen.lower.translator import translations
+from cliffless.codegen.lower.untying import untie
 from cliffless.codegen.region import Neighbourhood, Region, Result
 from cliffless.codegen.vectorising import vectorised
-from cliffless.codegen.lower.untying import untie
-from cliffless.codegen.lower.lanes import Lanes
-from cliffless.passes.kernel.rounds import in_rounds
-from cliffless.jaxpr.dataflow import variables
 from cliffless.codegen.verify import verify
 from cliffless.compat import jaxprs
-from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
+from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.counting.model.trips import most_trips
 from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
 from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.findings import Declined
 from cliffless.jaxpr.ops import MATHS
 from cliffless.jaxpr.primitives import sides_of
 from cliffless.jaxpr.scans import Scan
 from cliffless.passes.kernel import plan
 from cliffless.passes.kernel.availability import check_may_be_a_kernel
+from cliffless.passes.kernel.rounds import in_rounds
 from cliffless.perf import xla
 from cliffless.perf.choice import Candidate, Estimate
 from cliffless.perf.effort import is_elementwise

@@ -20,14 +20,22 @@ def in_rounds(loop: Eqn, region: Region, rounds: Rounds, call: Eqn) -> list[Eqn]
     """The equations that define the region's results, by calling the kernel until it is done."""
     out, count = Builder(loop), len(rounds.carries)
     out.eqns += rounds.before
-    test = jaxprs.new_jaxpr(rounds.test.outer(), rounds.test.results, cast(list[Eqn], rounds.test.nodes))
+    test = jaxprs.new_jaxpr(
+        rounds.test.outer(), rounds.test.results, cast(list[Eqn], rounds.test.nodes)
+    )
     own = {*rounds.carries, *rounds.tested, *rounds.asked.values(), rounds.is_last}
-    read = (*variables(call.invars), *test.jaxpr.invars, *(var for pair in rounds.equal for var in pair))
+    read = (
+        *variables(call.invars),
+        *test.jaxpr.invars,
+        *(var for pair in rounds.equal for var in pair),
+    )
     fixed = [var for var in dict.fromkeys(read) if var not in own]
 
     def run(*values: Any) -> Sequence[Any]:
         known = dict(zip(fixed, values[count:], strict=True))
-        is_exact = jnp.array([(_bits(known[a]) == _bits(known[b])).all() for a, b in rounds.equal], bool).all()
+        is_exact = jnp.array(
+            [(_bits(known[a]) == _bits(known[b])).all() for a, b in rounds.equal], bool
+        ).all()
 
         def evaluate(jaxpr: Jaxpr, more: dict[Var, Any]) -> Sequence[Any]:
             return jaxprs.evaluate(jaxpr, [(known | more)[var] for var in jaxpr.jaxpr.invars])

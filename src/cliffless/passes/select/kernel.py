@@ -17,6 +17,7 @@ from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
 from cliffless.compat.kernel_call import kernel_call
 from cliffless.counting.marking import with_mark
 from cliffless.counting.marks import Mark
+from cliffless.decompositions.sort_keys import as_words
 from cliffless.jaxpr.atoms import is_array, shape_of, size_of
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.dataflow import producers, variables
@@ -76,20 +77,9 @@ def _read_keys(
 ) -> tuple[keys_ir.Keys, list[Atom]]:
     """Whatever the kernel does not take over is left in `out` for XLA."""
     first = len(out.eqns)
-    words = out.apply_many(lambda *xs: _words(order.keys(xs, "cpu")), *compared)
+    words = out.apply_many(lambda *xs: as_words(order.keys(xs, "cpu")), *compared)
     fused = _fused(words, producers(out.eqns[first:]), outer)
     return keys_ir.keys_of(Region(fused, [Result(word, ()) for word in variables(words)]), axis)
-
-
-def _words(keys: Sequence[Any]) -> list[Any]:
-    """Cut each 64-bit key into two int32s that compare alike."""
-    words = []
-    for key in keys:
-        if key.dtype.itemsize == 8:
-            words += [(key >> 32).astype(np.int32), key.astype(np.int32) ^ -(2**31)]
-        else:
-            words.append(key)
-    return words
 
 
 def _fused(
