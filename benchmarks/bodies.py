@@ -194,9 +194,17 @@ def equinox_step(hidden: int, batch: int, steps: int = 100) -> Case:
     return train, (eqx.nn.GRUCell(8, hidden, key=jax.random.key(0)), draw(batch, steps, 8))
 
 
-CASES: dict[str, Callable[[], Case]] = {
-    f"{family.__name__}{list(sizes)}".replace(" ", ""): partial(family, *sizes)
-    for family, all_sizes in {
+def named(families: dict[Callable[..., Case], list[Any]]) -> dict[str, Callable[[], Case]]:
+    """Each family's loop for each of its sizes."""
+    return {
+        f"{family.__name__}[{','.join(map(str, sizes))}]": partial(family, *sizes)
+        for family, all_sizes in families.items()
+        for sizes in all_sizes
+    }
+
+
+CASES = named(
+    {
         gru: [
             *[(hidden, batch) for hidden in (8, 32, 128) for batch in (0, 4, 64)],
             *[(hidden, batch, True) for hidden in (8, 32, 128) for batch in (0, 32)],
@@ -219,6 +227,5 @@ CASES: dict[str, Callable[[], Case]] = {
         advection: [(10,), (5000,)],
         diffrax_solve: [(100,), (20, 200)],
         equinox_step: [(16, 8), (32, 32), (64, 16), (128, 32)],
-    }.items()
-    for sizes in all_sizes
-}
+    }
+)

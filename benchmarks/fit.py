@@ -16,8 +16,8 @@ import numpy as np
 import typer
 from scipy.optimize import least_squares
 
-from benchmarks import estimates
-from benchmarks.bodies import CASES, Case
+from benchmarks import estimates, sweep
+from benchmarks.bodies import Case
 from benchmarks.estimates import Timing
 from benchmarks.programs import PROGRAMS
 from benchmarks.programs.rolling import draw
@@ -55,7 +55,7 @@ def cases() -> Iterator[tuple[str, Case]]:
         if program.with_stock and "kernel" in program.passes:
             with jax.enable_x64(program.needs_x64):
                 yield name, (program.fn, program.make_args())
-    yield from ((name, make()) for name, make in CASES.items())
+    yield from sweep.each_case(sweep.CASES)
     for side in (40, 300, 1000):
         yield f"turning[{side}]", (turning, (draw(side, side), draw(20)))
     for name, function in _FUNCTIONS.items():

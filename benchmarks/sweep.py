@@ -1,11 +1,11 @@
-"""Time the loops of `bodies` on JAX's default device: python -m benchmarks.sweep [PREFIX ...]
+"""Time the loops of the sweep on JAX's default device: python -m benchmarks.sweep [PREFIX ...]
 
 This checks the cost model: no loop should be slower than stock. The exit status is 1 if a result
 differs from stock's.
 """
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -14,13 +14,13 @@ import numpy as np
 import typer
 
 import cliffless
-from benchmarks import estimates
-from benchmarks.bodies import CASES
+from benchmarks import bodies, estimates, routines
 from cliffless.api.differences import largest_difference
 from cliffless.api.explain import observed
 from cliffless.api.measure import first_call, run_times, warm_up
 from cliffless.counting.units import duration, ratio, size
 
+CASES = bodies.CASES | routines.CASES
 TOLERANCE = 5e-3  # of the largest result; on a GPU, stock multiplies matrices with 10 bits
 
 
@@ -54,6 +54,13 @@ def side_by_side(name: str, fn: Callable[..., Any], args: Any, seconds: float) -
     return Outcome(before / after, differs, speed_ups)
 
 
+def each_case(names: Iterable[str]) -> Iterator[tuple[str, bodies.Case]]:
+    """Each is yielded with 64-bit types on if it needs them."""
+    for name in names:
+        with jax.enable_x64("float64" in name or "int64" in name):
+            yield name, CASES[name]()
+
+
 def main(
     prefixes: Annotated[list[str] | None, typer.Argument(help="Default: every loop.")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time spent on each timing.")] = 0.5,
@@ -64,7 +71,7 @@ def main(
     warm_up()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; cliffless / stock")
     speedups, differences, loops = zip(
-        *(side_by_side(n, *CASES[n](), seconds) for n in names), strict=True
+        *(side_by_side(name, *case, seconds) for name, case in each_case(names)), strict=True
     )
     print(f"geometric mean {statistics.geometric_mean(speedups):.2f}×, least {min(speedups):.2f}×")
     print(estimates.tally([each for program in loops for each in program]))

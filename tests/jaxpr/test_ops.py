@@ -10,7 +10,8 @@ import pytest
 from helpers import ROOT, check, normal
 
 from cliffless.codegen.lower.lanes import Lanes
-from cliffless.codegen.lower.opening import SUPPORTED, opened
+from cliffless.codegen.lower.opening import opened
+from cliffless.codegen.lower.support import SUPPORTED
 from cliffless.codegen.region import Region
 from cliffless.decompositions import restatements
 from cliffless.jaxpr import ops

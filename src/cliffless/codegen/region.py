@@ -80,7 +80,7 @@ class Neighbourhood:
                 self._users[eqn.invars[0]].append(eqn)
         self._donated = {jaxpr.invars[position] for position in context.donated}
         self._written: set[Var] = set()
-        self._values = Values(self._producers, constants_of(jaxpr))
+        self.values = Values(self._producers, constants_of(jaxpr))
 
     def replacing(self, loop: Eqn, eqns: Sequence[Eqn]) -> "Neighbourhood":
         """The neighbourhood with these equations in the loop's place."""
@@ -133,7 +133,7 @@ class Neighbourhood:
         """The first value and the step, if it is an `arange` of 32-bit numbers."""
         is_vector = len(shape_of(sequence)) == 1 and size_of(sequence) > 1
         is_whole = is_vector and getattr(aval_of(sequence).dtype, "kind", "f") in "iu"
-        values = self._values.constant(sequence) if is_whole else None
+        values = self.values.constant(sequence) if is_whole else None
         if values is None or max(-int(values.min()), int(values.max())) >= 2**31:
             return None
         steps = np.diff(values.astype(np.int64))

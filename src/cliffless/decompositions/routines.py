@@ -4,7 +4,6 @@ Each function has its primitive's operands and parameters. It calls the LAPACK h
 lowering calls, and so gets stock's bits, and marks a failure with NaN as JAX does.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,11 +22,10 @@ from cliffless.jaxpr.ops import ORDERING
 
 SORT = "sort"  # of each row of signed integers. It is generated with the kernel.
 
-_LARGEST_BLOCK, _SORT_FLOPS = 64, 6
+_LARGEST_BLOCK = 64
 _DTYPES = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 _INT32 = np.dtype(np.int32)
 _INFO = (), _INT32
-_FLOPS_PER_CUBE = {"evd": 9, "sdd": 20}  # roughly, for those that iterate
 
 
 def call(
@@ -35,7 +33,6 @@ def call(
     operands: Sequence[Any],
     results: Sequence[tuple[tuple[int, ...], Any]],
     batch: int,
-    flops: float,
     in_place: Mapping[int, int] | None = None,
     **attributes: np.generic,
 ) -> list[jax.Array]:
@@ -44,7 +41,6 @@ def call(
         *operands,
         target=target,
         batch=batch,
-        flops=flops,
         results=tuple((tuple(shape), np.dtype(dtype)) for shape, dtype in results),
         in_place=tuple((in_place or {}).items()),
         attributes=tuple(attributes.items()),
@@ -64,8 +60,7 @@ def _lapack(
     }
     results = [(matrix.shape[-2:], matrix.dtype), *more]
     target = lapack_target(routine, matrix.dtype)
-    flops = _FLOPS_PER_CUBE.get(routine[2:], 1) * matrix.size * min(operands[0].shape[-2:])
-    return call(target, operands, results, matrix.ndim - 2, flops, {overwrites: 0}, **attributes)
+    return call(target, operands, results, matrix.ndim - 2, {overwrites: 0}, **attributes)
 
 
 def _nan_unless(succeeded: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
@@ -129,7 +124,7 @@ def spare_entries(count: int) -> int:
 def _ascending(rows: jax.Array) -> jax.Array:
     count = rows.shape[-1]
     results = [((count,), rows.dtype), ((spare_entries(count),), rows.dtype)]
-    return call(SORT, [rows], results, rows.ndim - 1, _SORT_FLOPS * rows.size * math.log2(count))[0]
+    return call(SORT, [rows], results, rows.ndim - 1)[0]
 
 
 def _order(keys: Sequence[jax.Array]) -> jax.Array:

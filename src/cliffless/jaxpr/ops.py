@@ -223,7 +223,7 @@ OPS: dict[str, Op] = {
     **_each("after_all random_clone check", _FREE),
     **_each("debug_callback debug_print", Op(Kind.CALLBACK, NOTHING)),
     **_each("pure_callback io_callback", Op(Kind.CALLBACK)),
-    "cliffless_routine": Op(work=lambda eqn: eqn.params["flops"], axes=axes.batched),
+    "cliffless_routine": Op(axes=axes.batched),
 
     # References, and what a Pallas kernel uses to move data and to wait for it.
     "addupdate": Op(work=arithmetic.size_of_operand(1)),

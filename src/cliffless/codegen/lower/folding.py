@@ -75,7 +75,11 @@ class Folder:
             for one, other in (operands, operands[::-1]):
                 if (truth := self.number_in(one)) is not None or one is other:
                     found = other if truth == (name == "and") else one
-        elif only_reshapes(eqn) or (op_of(eqn).kind is Kind.REDUCTION and not eqn.params["axes"]):
+        elif (
+            name == "dynamic_slice"
+            or only_reshapes(eqn)
+            or (op_of(eqn).kind is Kind.REDUCTION and not eqn.params["axes"])
+        ):
             found = operands[0]
         return found if found is not None and shape_of(found) == shape_of(eqn.outvars[0]) else None
 

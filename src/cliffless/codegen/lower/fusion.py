@@ -98,6 +98,6 @@ def stored_in(body: Body, lanes: Lanes, indices: Collection[Eqn]) -> set[Var]:
             ways = {node}
         for var in variables(node.invars):
             # A broadcast repeats elements, and a part is computed faster with the rest.
-            is_uneven = is_lookup and long_size(var) != long_size(result)
+            is_uneven = is_lookup and long_size(var) != long_size(node.outvars[0])
             asks[var] |= {None} if is_uneven and node not in indices else ways
     return stored

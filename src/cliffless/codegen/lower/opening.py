@@ -1,6 +1,7 @@
 """A region as a program for the translator: calls opened, and library calls expanded."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import zip_longest
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from cliffless.codegen.region import Region
 from cliffless.codegen.unrolling import short_axis
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
-from cliffless.compat.kernel_call import callback_index
+from cliffless.compat.kernel_call import callback_index, routine_p
 from cliffless.compat.tags import Tag
 from cliffless.decompositions import restatements
 from cliffless.decompositions.expansions import expansion
@@ -52,6 +53,8 @@ def opened(
 
     body = Body(opener.nodes, [value_of(result.value) for result in region.results])
     prune(body)
+    if body.loop is None and any(op_of(eqn).kind is Kind.LOOP for eqn in region.makers.values()):
+        raise Declined("empty", "no result depends on the loop's steps")
     if (loop := body.loop) is not None and loop.test is None:
         pairs = zip(loop.rows, map(identity_of, loop.sequences), strict=True)
         loop.ramps = {row: region.ramps[x] for row, x in pairs if x in region.ramps}
@@ -70,6 +73,7 @@ class _Opener:
         self.nodes: list[Node] = []
         self.expanded: list[Eqn] = []
         self._context, self._folder, self._count, self._depth = context, Folder(), 0, 0
+        self._restated: list[Eqn] = []  # those whose stand-ins are being opened
         self._seen: dict[Hashable, Sequence[Atom]] = {}
 
     def add(self, eqn: Eqn, operands: Sequence[Atom]) -> list[Atom]:
@@ -86,7 +90,10 @@ class _Opener:
         if support.is_expanded(eqn, self._context):
             return self._expand(eqn, operands)
         if (plain := support.stand_in(eqn, self._context)) is not None:
-            return self._inline(plain, operands)
+            self._restated.append(eqn)
+            inlined = self._inline(plain, operands)
+            self._restated.pop()
+            return inlined
         if name == "platform_index":
             return [jaxprs.index_literal(self._branch_for_platform(params["platforms"]))]
         if name == "cond":
@@ -99,18 +106,18 @@ class _Opener:
             return self._computed(eqn, operands)
         results = [Var(var.aval) for var in eqn.outvars]
         new = eqn.replace(invars=list(operands), outvars=results)
-        if name == "while":
-            return self._without_fixed_carries(self._while(new), new)
-        if name == "scan":
-            self._append(self._scan(Scan(new)))
-        elif op_of(eqn).kind is Kind.UPDATE:
+        if name in ("scan", "while"):
+            loop = self._scan(Scan(new)) if name == "scan" else self._while(new)
+            return self._without_fixed_carries(loop, new)
+        if op_of(eqn).kind is Kind.UPDATE:
             if name == "scatter" and params["update_jaxpr"] is not None:
                 raise Declined("parameter", "a scatter applies a function; use `set` or `add`")
             self._append(Update(new, operands[0], results, op_of(eqn).combine))
         else:
             support.screen([eqn], self._context, lambda _: None, is_rare=True)
+            index = callback_index(eqn) if op_of(eqn).kind is Kind.CALLBACK else None
             self._append(
-                Call(new, callback_index(eqn) if op_of(eqn).kind is Kind.CALLBACK else None)
+                Call(new, self._restated[-1] if eqn.primitive is routine_p else eqn, index)
             )
         return list(results)
 
@@ -212,8 +219,8 @@ class _Opener:
         return Loop(body, [*carries], [*initial], scan.eqn.outvars, None, *steps)
 
     def _without_fixed_carries(self, loop: Loop, like: Eqn) -> list[Atom]:
-        """Adds a while loop, and returns its results. JAX does not see through calls for these."""
-        moves = [new is not old for new, old in zip(loop.body.results, loop.carries, strict=True)]
+        """Adds the loop, and returns its results. JAX does not see through calls for these."""
+        moves = [new is not old for new, old in zip_longest(loop.body.results, loop.carries)]
         results: list[Atom] = [*loop.outvars]
         for i in (i for i, moving in enumerate(moves) if not moving):
             results[i], carry = loop.initial[i], loop.carries[i]

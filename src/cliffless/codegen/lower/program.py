@@ -111,9 +111,15 @@ class Update:
 
 @dataclass(eq=False)
 class Call:
-    """An equation that an FFI handler runs. For a callback, `index` says which function."""
+    """An equation that a routine runs.
+
+    Attributes:
+        written: The equation for which XLA would call that routine.
+        index: For a callback, the equation that says which function it is.
+    """
 
     eqn: Eqn
+    written: Eqn
     index: Eqn | None
 
     @property

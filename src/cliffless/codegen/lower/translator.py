@@ -204,7 +204,7 @@ class _Translator:
         )
         is_private = set(memory.lanes.of(final)) >= set(memory.lanes.axes)
         is_only_updated = _origin(loop.body, loop.body.results[position]) is loop.carries[position]
-        most = _MOST_IN_REGISTERS if is_only_updated and is_reusable else MOST_COPIED
+        most = _MOST_IN_REGISTERS if is_only_updated else MOST_COPIED
         if not is_only_updated and short_axis(memory.lanes.own_shape(final)) is not None:
             most = _MOST_TRANSPOSED
         if output is None or not is_private or memory.size(final) <= most:

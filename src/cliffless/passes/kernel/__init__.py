@@ -21,8 +21,14 @@ from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.sharding import Placement, Splits
 from cliffless.jaxpr.sources import source_of
 from cliffless.passes import small_ops
-from cliffless.passes.forms import describe_scan, unroll_against_launches, unrolling_is_a_cliff
+from cliffless.passes.forms import (
+    FEWEST_STEPS,
+    describe_scan,
+    unroll_against_launches,
+    unrolling_is_a_cliff,
+)
 from cliffless.passes.kernel.availability import check_may_be_a_kernel
+from cliffless.passes.kernel.counted import as_a_scan
 from cliffless.passes.kernel.cpu import plan_cpu_kernels
 from cliffless.passes.kernel.gpu import plan_gpu_kernels
 from cliffless.passes.kernel.interpreted import with_interpreters_opened
@@ -56,9 +62,16 @@ def _run_on_one_device(
     parts: dict[Eqn, Sequence[Eqn]] = {}
     unrolled: dict[Eqn, Eqn] = {}
     for loop in loops:
-        source = source_of([loop])
+        source, counted = source_of([loop]), as_a_scan(loop, neighbourhood.values)
+        if counted is not loop and counted.params["length"] <= 1:
+            continue  # XLA inlines it
         try:
-            replacing, plans = plan_kernels(loop, neighbourhood, context)
+            if counted is not loop and counted.params["length"] >= FEWEST_STEPS:
+                replacing, plans = plan_kernels(
+                    counted, neighbourhood.replacing(loop, [counted]), context
+                )
+            else:
+                replacing, plans = plan_kernels(loop, neighbourhood, context)
             calls |= {part: plan.call(like=loop) for part, plan in plans.items()}
         except Declined as reason:
             findings.append(reason.finding("kernel", source))

@@ -33,6 +33,7 @@ from cliffless.codegen.verify import verify
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.counting.model.trips import most_trips
+from cliffless.decompositions.routines import SORT
 from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import variables
@@ -147,11 +148,14 @@ def usage_of(options: Options, schedule: Schedule) -> Usage:
 
 
 def _in_calls(body: Body, machine: Machine) -> Usage:
-    """What the handlers take that a kernel calls. They take the same when XLA calls them."""
+    """What the routines take that a kernel calls. A handler takes the same when XLA calls it."""
     usage = Usage()
     for node in body.nodes:
-        if isinstance(node, Call):
-            usage += xla.usage_of(node.eqn, machine)
+        if isinstance(node, Call) and node.eqn.params.get("target") == SORT:
+            rows = node.eqn.invars[0]
+            usage += {"kernel sorted byte": bytes_of(rows) * math.log2(shape_of(rows)[-1])}
+        elif isinstance(node, Call):
+            usage += xla.usage_of(node.written, machine)
         elif isinstance(node, Loop | Branching):
             runs = node.length or ASSUMED_TRIPS if isinstance(node, Loop) else 1 / len(node.bodies)
             usage = sum((_in_calls(inner, machine) * runs for inner in node.bodies), usage)
