@@ -7,14 +7,16 @@ Each entry's own steps stay in their order.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from cliffless.codegen import ir
 
+_MOST_IN_REGISTERS = 16
+
 
 def vectorised(kernel: ir.Kernel) -> ir.Kernel:
-    if not any(map(_updates_an_entry, ir.walk(kernel.body))):
+    if kernel.lanes or not any(map(_updates_an_entry, ir.walk(kernel.body))):
         return kernel
     read = {each.buffer for each in ir.walk(kernel.body) if isinstance(each, ir.Load)}
     read |= {each.flag for each in ir.walk(kernel.body) if isinstance(each, ir.While)}
@@ -27,11 +29,8 @@ def vectorised(kernel: ir.Kernel) -> ir.Kernel:
 
 def _updates_an_entry(each: ir.Statement) -> bool:
     """Whether it is a loop with a stage that has no axes, and writes into an array."""
-    stages = (
-        (s for s in each.body if isinstance(s, ir.Stage) and not s.axes)
-        if isinstance(each, ir.Loop)
-        else ()
-    )
+    body = each.body if isinstance(each, ir.Loop | ir.While) else ()
+    stages = (inner for inner in body if isinstance(inner, ir.Stage) and not inner.axes)
     return any(store.buffer.size > 2 for stage in stages for store in _stores(stage))
 
 
@@ -50,21 +49,62 @@ def _block(body: Sequence[ir.Statement], read: set[ir.Buffer]) -> tuple[ir.State
         match each:
             case ir.Loop(counter, _, (ir.Stage() as stage,)) if counter.extent > 1:
                 each = _as_a_stage(counter, stage) or each
-        written.append(each)
+        written += _with_entries_held(each) if isinstance(each, ir.Loop | ir.While) else [each]
     return tuple(written)
+
+
+def _with_entries_held(loop: ir.Loop | ir.While) -> list[ir.Statement]:
+    """Each array of which the loop touches one fixed entry has that in a scalar meanwhile."""
+    inside = list(ir.walk([loop]))
+    own = {each.counter for each in inside if isinstance(each, ir.Loop)}
+    own |= {axis for each in inside if isinstance(each, ir.Stage) for axis in each.axes}
+    places = _places(inside)
+    held = {
+        store.buffer: (
+            store.address,
+            ir.Buffer(store.buffer.dtype, 1, lanes=store.buffer.lanes or ()),
+        )
+        for store in inside
+        if isinstance(store, ir.Store)
+        and store.buffer.size > _MOST_IN_REGISTERS
+        and store.buffer.parts == 1
+        if len(places[store.buffer]) == 1 and not ir.calls_in([loop])
+        if all(isinstance(axis, ir.Axis) and axis not in own for axis, _ in store.address.terms)
+    }
+
+    def redirected(each: ir.Statement) -> ir.Statement:
+        if isinstance(each, ir.Load | ir.Store) and each.buffer in held:
+            return replace(each, buffer=held[each.buffer][1], address=ir.Affine())
+        return each
+
+    def move(source: ir.Buffer, there: ir.Affine, target: ir.Buffer, here: ir.Affine) -> ir.Stage:
+        value = ir.Value(source.dtype)
+        return ir.Stage((), (ir.Load(value, source, there), ir.Store(value, target, here)))
+
+    before = [move(array, at, scalar, ir.Affine()) for array, (at, scalar) in held.items()]
+    after = [move(scalar, ir.Affine(), array, at) for array, (at, scalar) in held.items()]
+    return [*before, *(ir.rewritten([loop], redirected) if held else [loop]), *after]
+
+
+def _places(statements: Iterable[ir.Statement]) -> dict[ir.Buffer, set[Hashable]]:
+    places = defaultdict[ir.Buffer, set[Hashable]](set)
+    for each in statements:
+        if isinstance(each, ir.Load | ir.Store):
+            places[each.buffer].add((each.address.offset, frozenset(each.address.terms), each.part))
+    return places
 
 
 def _as_a_stage(counter: ir.Axis, stage: ir.Stage) -> ir.Stage | None:
     """Needs each array that is written to be read and written at one known address."""
-    stores, places = _stores(stage), defaultdict(set)
-    for each in ir.walk(stage.body):
-        if isinstance(each, ir.Load | ir.Store):
-            places[each.buffer].add((each.address.offset, frozenset(each.address.terms)))
-            if each.part.terms:
-                return None
+    stores, places = _stores(stage), _places(ir.walk(stage.body))
     for store in stores:
         is_known = all(isinstance(symbol, ir.Axis) for symbol, _ in store.address.terms)
-        if not is_known or len(places[store.buffer]) > 1 or store.buffer.size == 1:
+        if (
+            not is_known
+            or len(places[store.buffer]) > 1
+            or store.buffer.size == 1
+            or store.part.terms
+        ):
             return None
     if all(_is_distinct_along(store.address, (counter, *stage.axes)) for store in stores):
         return ir.Stage(_by_stride((counter, *stage.axes), stores[0].address), stage.body)

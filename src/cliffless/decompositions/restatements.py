@@ -126,6 +126,7 @@ FUNCTIONS: dict[str, Callable[..., list[jax.Array]]] = {
     "cumsum": _in_blocks(lax.cumsum, lax.add, 0),
     "dot_general": expansions.product,
     "empty": lambda shape, dtype, **_: [jnp.zeros(shape, dtype)],
+    "empty2": lambda dtype, **_: [jnp.zeros((), dtype)],
     "erf_inv": _erf_inv,
     "geqrf": householder.factorise,
     "householder_product": householder.orthogonal_factor,

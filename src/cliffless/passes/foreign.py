@@ -35,7 +35,7 @@ def _drop_rules(jaxpr: Jaxpr, _: Context) -> tuple[Jaxpr, list[Finding]]:
 
     def opens(call: Eqn, *_: Jaxpr) -> bool:
         is_custom = call.primitive.name in ("custom_jvp_call", "custom_vjp_call")
-        return is_custom and len(call.outvars) > 1 and not metadata_of(call)
+        return is_custom and len(call.invars) > 1 and not metadata_of(call)
 
     is_changed = any(map(opens, jaxpr.eqns))
     return with_eqns(jaxpr, list(flatten(jaxpr.eqns, opens))) if is_changed else jaxpr, []

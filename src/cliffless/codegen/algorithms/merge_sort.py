@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from cliffless.codegen.ir import BOOL
-from cliffless.codegen.llvm.vectors import I64, POINTER, VOID, Code, Vector
+from cliffless.codegen.llvm.vectors import I64, POINTER, Code, Vector
 
 _REGISTERS_PER_BLOCK = 4
 
@@ -31,11 +31,6 @@ def emit_merge_sort(module: llvm.Module, dtype: np.dtype, vector_bytes: int) -> 
     def at(position: Vector) -> llvm.Value:
         return code.offset(spare, position, size)
 
-    def copy(to: llvm.Value, start: llvm.Value) -> None:
-        code.call(
-            "llvm.memmove.p0.p0.i64", VOID, to, start, (count * size).value, llvm.IntType(1)(0)
-        )
-
     def sort_block(first: Vector) -> None:
         places = [at(first + offset) for offset in range(0, block, width)]
         vectors = _sorted([code.load(place, dtype, width) for place in places])
@@ -53,10 +48,12 @@ def emit_merge_sort(module: llvm.Module, dtype: np.dtype, vector_bytes: int) -> 
         return [run * 2, new]
 
     code.store(code.constant(np.iinfo(dtype).max, dtype, block), at(padded - block))
-    copy(spare, source)
+    code.move(spare, source, count * size)
     code.loop(0, padded, sort_block, step=block)
     start = [code.constant(block), code.constant(0)]
-    copy(target, at(code.repeat(lambda run, _: run < padded, merge_all, start)[1]))
+    code.move(
+        target, at(code.repeat(lambda run, _: run < padded, merge_all, start)[1]), count * size
+    )
     code.builder.ret_void()
     return code.function
 

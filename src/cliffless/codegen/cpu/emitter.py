@@ -1,5 +1,7 @@
 """A scheduled kernel as the function that a thread runs on its part of the lanes."""
 
+import functools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -15,6 +17,7 @@ from cliffless.codegen.cpu.handler import Routine, pointer_at
 from cliffless.codegen.cpu.schedule import Schedule
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, Access
 from cliffless.codegen.llvm.emitter import GroupEmitter
+from cliffless.codegen.llvm.tiles import plain_copy
 from cliffless.codegen.llvm.vectors import (
     I32,
     I64,
@@ -62,14 +65,33 @@ class _Group(GroupEmitter):
             return self.pointers[buffer]
         return pointer_at(self.code, self.code.args[0], part() + self._thread.firsts[buffer])
 
+    def stage(self, stage: ir.Stage) -> None:
+        if (copy := plain_copy(stage, self.group)) is None:
+            super().stage(stage)
+            return
+        self.starts |= dict.fromkeys(stage.axes, 0)
+        source, target = (
+            self._at(
+                self.start_of(each.buffer, partial(self._value_of, each.part)),
+                each.buffer,
+                each.address,
+            )
+            for each in copy
+        )
+        count = math.prod(axis.extent for axis in stage.axes)
+        self.code.move(target, source, self.code.constant(count * copy[0].buffer.dtype.itemsize))
+
+    def _value_of(self, index: ir.Affine) -> Vector:
+        terms = (self.starts[cast(ir.Axis, axis)] * factor for axis, factor in index.terms)
+        return functools.reduce(Vector.__add__, terms, self.code.constant(index.offset))
+
+    def _at(self, start: llvm.Value, buffer: ir.Buffer, address: ir.Affine) -> llvm.Value:
+        return self.code.offset(start, self._value_of(address), buffer.dtype.itemsize)
+
     def call(self, call: ir.Call) -> None:
         def data_of(array: ir.Array) -> llvm.Value:
             assert array.buffer is not None
-            terms = (self.starts[cast(ir.Axis, axis)] * n for axis, n in array.address.terms)
-            offset = sum(terms, self.code.constant(array.address.offset))
-            return self.code.offset(
-                self.pointers[array.buffer], offset, array.buffer.dtype.itemsize
-            )
+            return self._at(self.pointers[array.buffer], array.buffer, array.address)
 
         if call.target == SORT:
             (row,), module = call.operands, self.code.builder.module

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from cliffless.codegen import ir
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, is_dense
 from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
-from cliffless.codegen.llvm.tiles import Group, Tile, cycles_of, tile_of, weighted
+from cliffless.codegen.llvm.tiles import Group, Tile, cycles_of, plain_copy, tile_of, weighted
 from cliffless.jaxpr.ops import MATHS, OPS
 from cliffless.perf.machine import Usage
-from cliffless.perf.xla import FEW_POSITIONS, SCALAR_CYCLES, SLOW_FUNCTIONS
+from cliffless.perf.xla import CACHE_BYTES, FEW_POSITIONS, SCALAR_CYCLES, SLOW_FUNCTIONS
 
 _SLOWER, _SLOWER_IN_FLOAT64 = 0.3, ("tanh", "erf", "log")
 _CALL_SIZE = 15  # a loop over the lanes
@@ -25,12 +25,13 @@ class Load(NamedTuple):
 
 
 def load_of(body: Sequence[ir.Statement], group: Group, in_loop: bool = False) -> Load:
-    """The load of one group. Stages beside a loop only move data, which is counted apart."""
+    """The load of one group. What only moves data beside a loop is counted apart."""
     usage, code_size = Usage(), 0.0
     has_loop = not all(isinstance(statement, ir.Stage) for statement in body)
     for statement in body:
         if isinstance(statement, ir.Stage):
-            parts = [(_stage(statement, group), float(in_loop or not has_loop))]
+            works = in_loop or not has_loop or any(isinstance(s, ir.Loop) for s in statement.body)
+            parts = [(_stage(statement, group), float(works))]
         else:
             runs, bodies = ir.usual_runs(statement), ir.bodies_of(statement)
             parts = [(load_of(each, group, True), runs * (not ir.is_rare(each))) for each in bodies]
@@ -40,6 +41,11 @@ def load_of(body: Sequence[ir.Statement], group: Group, in_loop: bool = False) -
 
 
 def _stage(stage: ir.Stage, group: Group) -> Load:
+    if (copy := plain_copy(stage, group)) is not None:
+        size = math.prod(axis.extent for axis in stage.axes) * copy[0].buffer.dtype.itemsize
+        return Load(
+            Usage({f"kernel {'far' if 2 * size > CACHE_BYTES else 'near'} moved byte": size}), 1
+        )
     tile, usage, code_size = tile_of(stage, group), Usage(), 0.0
     own = [*stage.axes, *(s.counter for s in ir.walk(stage.body) if isinstance(s, ir.Loop))]
     positions = math.prod(axis.extent for axis in stage.axes) * group.width
@@ -51,8 +57,11 @@ def _stage(stage: ir.Stage, group: Group) -> Load:
         elif not _is_a_variable(statement):
             usage[kind] += runs * cycles
         code_size += _CALL_SIZE if _is_a_call(statement) else cycles
-    tiles = math.prod(axis.extent / tile.extent(axis) for axis in stage.axes)
-    versions = math.prod(1 + 0.5 * bool(axis.extent % tile.extent(axis)) for axis in stage.axes)
+    tiles, versions = 1.0, 1.0
+    for axis in stage.axes:
+        count = axis.extent / tile.extent(axis)
+        tiles *= math.ceil(count) if tile.starts_early(axis) else count
+        versions *= 1 if tile.starts_early(axis) or count.is_integer() else 1.5
     return Load(usage * math.ceil(tiles) + {"kernel stage": bool(stage.axes)}, versions * code_size)
 
 
@@ -102,4 +111,10 @@ def _cycles(
     reach *= math.prod(axis.extent for axis in own if address.factor(axis))
     least, cycles = next(level for level in _CYCLES_BY_REACH.items() if reach >= level[0])
     kind = f"kernel {'wide ' * (group.vector_bytes > 32)}{'far' if least else 'near'} access"
+    steps = (factor for symbol, factor in address.terms if symbol not in tile.vector)
+    is_split = least and any(
+        n * buffer.dtype.itemsize % group.vector_bytes for n in (address.offset, *steps)
+    )
+    if is_split and group.scale(buffer) == 1:  # a vector lies in two cache lines
+        kind = "kernel split access"
     return kind, copies * registers * cycles

@@ -23,7 +23,7 @@ from cliffless.codegen.llvm.tiles import Group, cycles_of
 from cliffless.codegen.llvm.vectors import power_of_two
 from cliffless.perf.machine import Machine, Usage
 
-_FEWEST_DOUBLE_GROUPS, _MOST_DOUBLED_CODE = 16, 500
+_FEWEST_WIDE_GROUPS, _MOST_DOUBLED_CODE, _MOST_LIGHT_CODE = 16, 500, 60
 _MOST_LOCAL_BYTES, _MOST_STACK_BYTES = 1024, 64 * 1024
 _SECONDS_PER_SHARE = 40e-6  # less work than this does not repay waking a thread
 _FEWEST_SHARES_IF_SPLIT, _SHARES_PER_CORE, _MOST_WORKSPACE_BYTES = 64, 4, 2**19
@@ -160,19 +160,21 @@ def schedules(kernel: ir.Kernel, machine: Machine) -> Iterator[Schedule]:
     if kernel.lanes and is_scalar(kernel):
         yield from _across_lanes(kernel, machine)
         return
-    yield Schedule(kernel, Group(machine.vector_bytes), machine)
+    yield Schedule(kernel, Group(machine.vector_bytes, aliases=kernel.in_place), machine)
     if not kernel.lanes or ir.calls_in(kernel.body):  # a handler takes one lane's arrays
         return
     buffers = (b for statement in kernel.body for b in workspace.buffers_in(statement))
     full = machine.vector_bytes // (8 if any(b.dtype == ir.FLOAT64 for b in buffers) else 4)
     lane = max(reversed(kernel.lanes), key=lambda axis: min(axis.extent, full))
     single = Schedule(kernel, Group(machine.vector_bytes, lane, min(full, lane.extent)), machine)
-    is_small = single.code_size <= _MOST_DOUBLED_CODE
-    has_while = any(isinstance(each, ir.While) for each in ir.walk(kernel.body))
-    if lane.extent >= _FEWEST_DOUBLE_GROUPS * 2 * full and is_small and not has_while:
-        yield replace(single, group=Group(machine.vector_bytes, lane, 2 * full))  # hides latency
-    else:
-        yield single
+    # Several registers hide latency. But lanes that finish at different times wait for each other.
+    diverges = any(isinstance(each, ir.While) and each.flag.lanes for each in ir.walk(kernel.body))
+    is_light = single.code_size <= _MOST_LIGHT_CODE
+    registers = 2 ** max(0, is_light + (single.code_size <= _MOST_DOUBLED_CODE) - diverges)
+    registers = min(registers, power_of_two(lane.extent // (_FEWEST_WIDE_GROUPS * 2 * full) + 1))
+    yield replace(
+        single, group=Group(machine.vector_bytes, lane, min(registers * full, lane.extent))
+    )
 
 
 def _across_lanes(kernel: ir.Kernel, machine: Machine) -> Iterator[Schedule]:

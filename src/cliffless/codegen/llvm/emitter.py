@@ -105,6 +105,10 @@ class GroupEmitter:
             self.starts[axis] = start
             self.tiles(stage, shape, axes[1:])
 
+        if even < axis.extent and tile.starts_early(axis):
+            last = axis.extent - step
+            self.code.loop(0, axis.extent, lambda start: visit(start.at_most(last)), step=step)
+            return
         if even == step:
             visit(0)
         else:

@@ -11,7 +11,7 @@ import numpy as np
 
 from cliffless.codegen.ir import BFLOAT16, BOOL, FLOAT32, FLOAT64, FLOATS
 from cliffless.codegen.llvm import maths
-from cliffless.codegen.llvm.vectors import Vector
+from cliffless.codegen.llvm.vectors import Spelled, Vector
 
 _IS_X86 = platform.machine() == "x86_64"
 
@@ -71,7 +71,15 @@ def _divide_integers(instruction: str, x: Vector, y: Vector, by_zero: Vector | i
     undefined = y.eq(0)
     if x.is_signed:  # dividing the least integer by 1 instead of -1 gives XLA's wrapped result
         undefined = undefined | (x.eq(np.iinfo(x.dtype).min) & y.eq(-1))
-    result = x.binary(("s" if x.is_signed else "u") + instruction, undefined.select(1, y))
+    divisor = undefined.select(1, y)
+    if x.width > 1 and x.bit_count <= 32 and not isinstance(y.value, Spelled):
+        # Only floats have a vector division. In twice the bits, its whole part is exact.
+        real = FLOAT32 if x.bit_count <= 16 else FLOAT64
+        ratio = convert(x, real) / convert(divisor, real)
+        quotient = ratio.cast("fptosi" if x.is_signed else "fptoui", x.dtype)
+        result = quotient if instruction == "div" else x - quotient * divisor
+    else:
+        result = x.binary(("s" if x.is_signed else "u") + instruction, divisor)
     return y.eq(0).select(by_zero, result)
 
 
@@ -82,6 +90,8 @@ def _remainder(x: Vector, y: Vector) -> Vector:
     leaves a remainder that a fused multiply-add gives exactly.
     """
     info, size, divisor = np.finfo(x.dtype), abs(x), abs(y)
+    if x.width == 1:  # a branch spares a step the wait, where little has wrapped
+        return x.code.update(~(size < divisor), lambda: x.libm("fmod", y), x)
     quotient = (size * (x.lift(1 + 4 * float(info.eps)) / divisor)).intrinsic("floor")
     left = (-quotient).fma(divisor, size)
     left = (size < divisor).select(

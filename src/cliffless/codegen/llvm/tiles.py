@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from cliffless.codegen import ir
 from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
@@ -12,6 +12,7 @@ from cliffless.perf.effort import vector_cycles
 _VECTORS_PER_TILE, _VECTORS_PER_SUM_TILE = 4, 8
 _MOST_COPIES, _CODE_BUDGET = 16, 120  # the budget is in cycles, a proxy for LLVM's compile time
 _LIBRARY_CYCLES = 45
+_FEWEST_OVERLAPPING, _FEWEST_MOVED_BYTES = 8, 2048
 FEWEST_IN_A_VECTOR = 3  # shuffling a pair takes longer than computing it twice
 
 
@@ -22,6 +23,7 @@ class Group:
     vector_bytes: int
     lane: ir.Axis | None = None
     width: int = 1
+    aliases: Mapping[ir.Buffer, ir.Buffer] = field(default_factory=dict)  # see `Kernel.in_place`
 
     @property
     def padded(self) -> int:
@@ -41,12 +43,14 @@ class Tile:
     """Extents by axis. The `vector` axes are flattened into one register type, outermost first.
 
     Each statement is written once for each position along those of the `copies` that it needs.
+    If tiles may overlap, the last along an axis starts early, and no narrower one is needed.
     """
 
     vector: Mapping[ir.Axis, int]
     copies: Mapping[ir.Axis, int]
     along: Mapping[ir.Value, frozenset[ir.Axis]]
     lanes_per_register: int
+    overlaps: bool = False
 
     @property
     def width(self) -> int:
@@ -54,6 +58,9 @@ class Tile:
 
     def extent(self, axis: ir.Axis) -> int:
         return self.vector.get(axis, 1) * self.copies.get(axis, 1)
+
+    def starts_early(self, axis: ir.Axis) -> bool:
+        return self.overlaps and axis.extent > self.extent(axis) >= _FEWEST_OVERLAPPING
 
     def remainders(self, axis: ir.Axis) -> Iterator["Tile"]:
         """The narrower tiles that cover what this one leaves over along the axis."""
@@ -71,7 +78,8 @@ def cycles_of(compute: ir.Compute, lanes: int, lanes_per_register: int) -> float
     if op in ("div", "rem") and isinstance(last, ir.Constant) and last.dtype in ir.INTEGERS:
         return math.ceil(lanes / lanes_per_register) * 4  # LLVM multiplies and shifts instead
     if op in ("div", "rem") and last.dtype in ir.INTEGERS:
-        return lanes * 12
+        is_vector = lanes > 1 and last.dtype.itemsize <= 4
+        return math.ceil(lanes / lanes_per_register) * 24 if is_vector else lanes * 8
     if op == "rem":
         return math.ceil(lanes / lanes_per_register) * (6 if isinstance(last, ir.Constant) else 12)
     return math.ceil(lanes / lanes_per_register) * vector_cycles(op, last.dtype)
@@ -88,7 +96,9 @@ def tile_of(stage: ir.Stage, group: Group) -> Tile:
     sums = any(isinstance(s, ir.Loop) for s in statements)
     registers = min(affordable, _VECTORS_PER_SUM_TILE if sums else _VECTORS_PER_TILE)
 
-    axes, vector, copies = list(stage.axes), {}, {}
+    loaded = {group.aliases.get(s.buffer, s.buffer) for s in statements if isinstance(s, ir.Load)}
+    is_repeatable = not any(s.buffer in loaded or s.guard for s in stores)
+    axes, vector, copies, overlaps = list(stage.axes), {}, {}, False
     if group.width > 1 and any(group.lane in ir.axes_read(s, along) for s in stores):
         assert group.lane is not None
         vector = {group.lane: group.padded}
@@ -97,6 +107,11 @@ def tile_of(stage: ir.Stage, group: Group) -> Tile:
         wide = min(registers, 2) if sums and len(axes) > 1 and axes[-2].extent > 2 else registers
         last = axes.pop()
         vector, copies = {last: per_register}, {last: min(last.extent // per_register, wide)}
+        needed = math.ceil(last.extent / per_register)
+        if (
+            is_repeatable and group.lane is None and needed > wide
+        ):  # equal tiles, which overlap the least
+            overlaps, copies[last] = True, math.ceil(needed / math.ceil(needed / wide))
     elif per_register > 1 and math.prod(axis.extent for axis in axes) >= FEWEST_IN_A_VECTOR:
         # Two registers only for the shapes that fill them: see `power_of_two`.
         is_regular = all(axis.extent == power_of_two(axis.extent) for axis in axes)
@@ -112,7 +127,21 @@ def tile_of(stage: ir.Stage, group: Group) -> Tile:
     for axis in reversed(axes):
         copies[axis] = nearly_dividing(axis.extent, max(1, min(axis.extent, room)))
         room //= copies[axis]
-    return Tile(vector, {a: n for a, n in copies.items() if n > 1}, along, per_register)
+    return Tile(vector, {a: n for a, n in copies.items() if n > 1}, along, per_register, overlaps)
+
+
+def plain_copy(stage: ir.Stage, group: Group) -> tuple[ir.Load, ir.Store] | None:
+    """The two statements of a stage that only moves a long run of memory, as `memmove` does."""
+    match stage.body:
+        case (ir.Load() as load, ir.Store(guard=None) as store) if store.value is load.result:
+            extents = [axis.extent for axis in stage.axes]
+            strides = [math.prod(extents[i + 1 :]) for i in range(len(extents))]
+            is_long = math.prod(extents) * load.buffer.dtype.itemsize >= _FEWEST_MOVED_BYTES
+            is_a_run = all(
+                [*map(each.address.factor, stage.axes)] == strides for each in (load, store)
+            )
+            return (load, store) if group.width == 1 and is_long and is_a_run else None
+    return None
 
 
 def nearly_dividing(extent: int, most: int) -> int:

@@ -146,6 +146,10 @@ class Code:
             vector = (vector.bits() >> 16).resized(unsigned(16))
         self.builder.store(vector.value, pointer, align=vector.dtype.itemsize)
 
+    def move(self, target: llvm.Value, source: llvm.Value, size: "Vector") -> None:
+        """Copies so many bytes, between runs that may overlap."""
+        self.call("llvm.memmove.p0.p0.i64", VOID, target, source, size.value, llvm.IntType(1)(0))
+
     def loop(
         self,
         start: "Vector | int",

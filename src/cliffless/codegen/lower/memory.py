@@ -17,6 +17,9 @@ from cliffless.codegen.region import Region
 from cliffless.codegen.unrolling import without_short_axis
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var
 from cliffless.jaxpr.atoms import identity_of, size_of
+from cliffless.jaxpr.ops import op_of
+
+_COSTLY_CYCLES = 8
 
 
 class Memory:
@@ -183,13 +186,22 @@ class Memory:
         return self.copy(atom)
 
     def buffers_read(self, atom: Atom) -> set[ir.Buffer]:
-        found, pending, seen = set(), [atom], set()
+        return {each.buffer for each in self._sources(atom) if isinstance(each, Place)}
+
+    def is_costly(self, atom: Atom) -> bool:
+        """Whether an element takes much code to compute."""
+        cycles = (op_of(each).cycles for each in self._sources(atom) if isinstance(each, Eqn))
+        return sum(cycles) >= _COSTLY_CYCLES
+
+    def _sources(self, atom: Atom) -> Iterator[Place | Eqn]:
+        """The equations that compute an element on demand, and the places that they read."""
+        pending, seen = [atom], set()
         while pending:
             each = pending.pop()
             if (key := identity_of(each)) in self._places:
-                found.add(self._places[key].buffer)
+                yield self._places[key]
             elif key in self.lazy and key not in seen:
                 assert isinstance(each, Var)
                 seen.add(key)
+                yield self.lazy[each]
                 pending += self.lazy[each].invars
-        return found

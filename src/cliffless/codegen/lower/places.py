@@ -15,6 +15,8 @@ from cliffless.compat.jaxprs import Atom, aval_of
 from cliffless.jaxpr.atoms import is_array, is_threefry_key, shape_of, size_of
 from cliffless.jaxpr.findings import Declined
 
+LINE_BYTES, LONG_ROW_BYTES = 64, 256
+
 
 def scalars_in(atom: Atom) -> tuple[np.dtype, int]:
     """The type and number of the scalars in one element. Raises `Declined` for other types."""
@@ -84,6 +86,16 @@ class Place:
         place, shape = cls.scratch(atom, lanes), lanes.own_shape(atom)
         count = len(place.scalars)
         return cls(place.buffer, _strides_in(order, shape, count), tuple(range(count)))
+
+    @classmethod
+    def aligned(cls, atom: Atom, lanes: Lanes) -> "Place":
+        """As `scratch`, but each long row of a matrix starts a cache line."""
+        place, shape = cls.scratch(atom, lanes), lanes.own_shape(atom)
+        size = place.buffer.dtype.itemsize
+        if len(shape) != 2 or len(place.scalars) > 1 or shape[1] * size < LONG_ROW_BYTES:
+            return place
+        pitch = shape[1] + -shape[1] % (LINE_BYTES // size)
+        return cls(replace(place.buffer, size=shape[0] * pitch), (pitch * (shape[0] > 1), 1), (0,))
 
     def is_laid_out_like(self, other: "Place | None") -> bool:
         if other is None or other.buffer.parts > 1:

@@ -1,49 +1,64 @@
 """Dropping what no result depends on, carries of inner loops and results of branches included."""
 
+from collections.abc import Sequence
 from itertools import compress
 
 from cliffless.codegen.lower.program import Body, Branching, Loop, Node
-from cliffless.compat.jaxprs import Var
-from cliffless.jaxpr.dataflow import live_eqns, variables
+from cliffless.compat.jaxprs import Atom, Var
+from cliffless.jaxpr.dataflow import variables
 
 
 def prune(body: Body) -> None:
-    needed, kept = set(variables(body.results)), list[Node]()
+    body.nodes, _ = _live(body, body.results, narrow=True)
+
+
+def _live(body: Body, results: Sequence[Atom], narrow: bool) -> tuple[list[Node], set[Var]]:
+    """The nodes that the results need, and all that those read. With `narrow`, it changes them."""
+    needed, kept = set(variables(results)), list[Node]()
     for node in reversed(body.nodes):
-        if node.effects or not needed.isdisjoint(node.outvars):
-            if isinstance(node, Loop):
-                _narrow_loop(node, needed)
-            elif isinstance(node, Branching):
-                _narrow_branches(node, needed)
+        if needed.isdisjoint(node.outvars) and not node.effects:
+            continue
+        kept.append(node)
+        if not isinstance(node, Loop | Branching):
             needed.update(variables(node.invars))
-            kept.append(node)
-    body.nodes = kept[::-1]
+            continue
+        wanted = [var in needed for var in node.outvars]
+        if isinstance(node, Loop):
+            needed |= _read_by_loop(node, wanted, narrow)
+        else:
+            needed |= _read_by_branches(node, wanted, narrow)
+    return kept[::-1], needed
 
 
-def _narrow_branches(node: Branching, wanted: set[Var]) -> None:
-    kept = [var in wanted for var in node.outvars]
-    node.outvars = list(compress(node.outvars, kept))
+def _read_by_branches(node: Branching, wanted: list[bool], narrow: bool) -> set[Var]:
+    read = set(variables([node.index]))
     for body in node.bodies:
-        body.results = list(compress(body.results, kept))
-        prune(body)
+        results = list(compress(body.results, wanted))
+        nodes, own = _live(body, results, narrow)
+        read |= own
+        if narrow:
+            body.nodes, body.results = nodes, results
+    if narrow:
+        node.outvars = list(compress(node.outvars, wanted))
+    return read
 
 
-def _narrow_loop(loop: Loop, wanted: set[Var]) -> None:
-    """Keeps the wanted results, and the carries and rows that they or the test depend on."""
-    tested = set(loop.test.outer()) if loop.test else set()
-    kept = [var in wanted for var in loop.outvars]
-    step = Body(loop.body.nodes, [])
+def _read_by_loop(loop: Loop, wanted: list[bool], narrow: bool) -> set[Var]:
+    """A carry is kept if a wanted result or the test depends on it."""
+    tested = _live(loop.test, loop.test.results, False)[1] if loop.test else set()
+    kept = list(wanted)
     while True:
-        step.results = list(compress(loop.body.results, kept))
-        step.nodes = live_eqns(loop.body.nodes, step.results)
-        read = tested.union(step.outer())
-        missing = [i for i, carry in enumerate(loop.carries) if carry in read and not kept[i]]
-        if not missing:
+        read = tested | _live(loop.body, list(compress(loop.body.results, kept)), False)[1]
+        if not (
+            missing := [i for i, var in enumerate(loop.carries) if var in read and not kept[i]]
+        ):
             break
         kept = [is_kept or i in missing for i, is_kept in enumerate(kept)]
     rows = [row in read for row in loop.rows]
-    loop.keep(kept)
-    loop.rows = list(compress(loop.rows, rows))
-    loop.sequences = list(compress(loop.sequences, rows))
-    for body in loop.bodies:
-        prune(body)
+    read.update(variables([*compress(loop.initial, kept), *compress(loop.sequences, rows)]))
+    if narrow:
+        loop.keep(kept)
+        loop.rows, loop.sequences = [*compress(loop.rows, rows)], [*compress(loop.sequences, rows)]
+        for body in loop.bodies:
+            prune(body)
+    return read

@@ -51,7 +51,12 @@ def _identity(op: str, dtype: np.dtype) -> Item:
 
 
 def _total(
-    writer: StageWriter, op: str, dtype: np.dtype, extents: Shape, term: Callable[[Index], Item]
+    writer: StageWriter,
+    op: str,
+    dtype: np.dtype,
+    extents: Shape,
+    term: Callable[[Index], Item],
+    is_costly: bool = False,
 ) -> Item:
     """A short total is a tree, which has the least latency."""
     if not all(extents):
@@ -75,13 +80,15 @@ def _total(
             lambda at: term((at[0] + blocks * _BLOCK, *at[1:])),
         )
         return writer.do(op, whole, after)
-    if math.prod(extents) > MOST_UNROLLED_TERMS:
+    if math.prod(extents) > (1 if is_costly else MOST_UNROLLED_TERMS):
         # Each run of the last axis gets a total of its own, so that errors do not pile up.
         def add(index: Index, total: Item) -> list[Item]:
-            inner = _total(writer, op, dtype, extents[1:], lambda rest: term((*index, *rest)))
+            inner = _total(
+                writer, op, dtype, extents[1:], lambda rest: term((*index, *rest)), is_costly
+            )
             return [writer.do(op, total, inner)]
 
-        return writer.fold(extents[:1], add, [_identity(op, dtype)])[0]
+        return writer.fold(extents[:1], add, [_identity(op, dtype)], 1)[0]
     terms = [term(tuple(map(Affine, index))) for index in np.ndindex(*extents)]
     while len(terms) > 1:
         half = (len(terms) + 1) // 2
@@ -92,11 +99,18 @@ def _total(
 
 
 def _reduce(
-    memory: Memory, result: Var, op: str, extents: Shape, term: Term, is_last: bool
+    memory: Memory,
+    result: Var,
+    op: str,
+    extents: Shape,
+    term: Term,
+    is_last: bool,
+    is_costly: bool = False,
 ) -> None:
     """`is_last` says that neighbouring terms are neighbours in memory.
 
-    They are then taken a vector at a time, into partial totals that further stages combine.
+    They are then taken a vector at a time, into partial totals that further stages combine. A term
+    that `is_costly` is written only once.
     """
     dtype, place = _accumulator(result), memory.allocate(result)
     length, width = extents[-1] if extents else 1, 1
@@ -105,11 +119,17 @@ def _reduce(
     elif is_last and length >= 2 * _PARTIAL_TOTALS:
         is_long = memory.size(result) == 1 and length >= 4 * _PARTIAL_TOTALS_OF_ONE
         width = _PARTIAL_TOTALS_OF_ONE if is_long else _PARTIAL_TOTALS
-    elif len(extents) == 1 and length >= _LONG_CHAIN and memory.size(result) <= _FEW_RESULTS:
+    elif (
+        not is_costly
+        and len(extents) == 1
+        and length >= _LONG_CHAIN
+        and memory.size(result) <= _FEW_RESULTS
+    ):
         width, is_last = _INTERLEAVED, False  # one chain would wait for each of its additions
     while width > 1:
-        term = _partial_totals(memory, result, op, extents, term, width, is_last)
-        extents, width = (width,), _PARTIAL_TOTALS if width > 2 * _PARTIAL_TOTALS else 1
+        term = _partial_totals(memory, result, op, extents, term, width, is_last, is_costly)
+        extents, is_costly = (width,), False
+        width = _PARTIAL_TOTALS if width > 2 * _PARTIAL_TOTALS else 1
     with memory.stage() as writer:
         index = writer.over(result)
         total = _total(writer, op, dtype, extents, lambda at: term(writer, index, at))
@@ -118,7 +138,14 @@ def _reduce(
 
 
 def _partial_totals(
-    memory: Memory, result: Var, op: str, extents: Shape, term: Term, width: int, is_last: bool
+    memory: Memory,
+    result: Var,
+    op: str,
+    extents: Shape,
+    term: Term,
+    width: int,
+    is_last: bool,
+    is_costly: bool,
 ) -> Term:
     """Deals the last axis out to `width` totals for each result, and returns how to read them."""
     dtype, model = _accumulator(result), Place.scratch(result, memory.lanes)
@@ -142,8 +169,19 @@ def _partial_totals(
             item = term(writer, index, (*at, slot + (extents[-1] - width)))
             return writer.do("select", is_new, item, _identity(op, dtype))
 
-        total = _total(writer, op, dtype, (*extents[:-1], whole), dealt)
-        if rest:
+        def clamped(at: Index) -> Item:
+            """From a run that overlaps the one before it, if it is the last."""
+            wanted = writer.position(at[-1] * width)
+            first = writer.do("min", wanted, Constant(ir.INT64, extents[-1] - width))
+            item = term(writer, index, (*at[:-1], Affine.of(first) + slot))
+            skipped = writer.do.convert(writer.do("sub", wanted, first), ir.INT32)
+            is_new = writer.do("ge", writer.do.convert(writer.position(slot), ir.INT32), skipped)
+            return writer.do("select", is_new, item, _identity(op, dtype))
+
+        is_one_loop = is_costly and rest > 0
+        runs = (*extents[:-1], whole + is_one_loop)
+        total = _total(writer, op, dtype, runs, clamped if is_one_loop else dealt, is_costly)
+        if rest and not is_one_loop:
             total = writer.do(op, total, _total(writer, op, dtype, extents[:-1], left_over))
         writer.store(partials, (*index, slot), total)
     return lambda writer, index, at: writer.load(partials, (*index, *at))
@@ -173,7 +211,15 @@ def reduction(memory: Memory, eqn: Eqn) -> None:
 
     is_last = bool(axes) and _is_innermost(memory, operand, axes[-1])
     op = _combiner(eqn)
-    _reduce(memory, result, op, tuple(shape[axis] for axis in axes), term, is_last)
+    _reduce(
+        memory,
+        result,
+        op,
+        tuple(shape[axis] for axis in axes),
+        term,
+        is_last,
+        memory.is_costly(operand),
+    )
 
 
 def product(memory: Memory, eqn: Eqn) -> None:

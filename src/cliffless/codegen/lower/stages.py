@@ -49,10 +49,14 @@ class StageWriter(Elements):
             self._scopes[-1].append(ir.Store(scalar, place.buffer, address, place.part, guard))
 
     def fold(
-        self, extents: Shape, step: Callable[..., Sequence[Item]], state: Sequence[Item]
+        self,
+        extents: Shape,
+        step: Callable[..., Sequence[Item]],
+        state: Sequence[Item],
+        most_unrolled: int = MOST_UNROLLED_TERMS,
     ) -> Sequence[Any]:
         """`state = step(index, *state)` for each index in turn. Returns the last state."""
-        if math.prod(extents) <= MOST_UNROLLED_TERMS:
+        if math.prod(extents) <= most_unrolled:
             for index in itertools.product(*map(range, extents)):
                 state = step(tuple(map(Affine, index)), *state)
             return state

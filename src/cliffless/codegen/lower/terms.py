@@ -4,19 +4,31 @@ It is enough to show that a step changes nothing in a lane whose flag is off.
 """
 
 import copy
+import operator
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
 from cliffless.jaxpr.atoms import identity_of, literal_value, shape_of, size_of
 from cliffless.jaxpr.indexing import indexing_of
-from cliffless.jaxpr.ops import IDENTITIES, VIEWS
+from cliffless.jaxpr.ops import ELEMENTWISE, IDENTITIES, VIEWS
 from cliffless.jaxpr.primitives import only_reshapes
 
 # True or False for an array of which the lane's every entry is that.
 Term = Hashable
 Equal = list[tuple[Var, Var]]
+
+
+_RELATIONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+
+
+@dataclass(frozen=True, order=True)
+class _Integer:
+    """At every position, and of any width."""
+
+    number: int
 
 
 class _Made(NamedTuple):
@@ -39,6 +51,7 @@ class Terms:
         self._truths: dict[Term, bool] = {}
         self._interned: dict[Hashable, Term] = {}
         self._made: dict[Term, _Made] = {}
+        self._uniform: set[Term] = set()  # the same at every position, in any shape
 
     def fork(self) -> "Terms":
         """A copy, for assumptions and values that do not hold here."""
@@ -51,9 +64,9 @@ class Terms:
             term = self._names.get(atom, atom)
             return self._truths.get(term, term)
         kind = getattr(aval_of(atom).dtype, "kind", "") if size_of(atom) == 1 else ""
-        if kind in ("b", "i"):  # indices are compared across widths
+        if kind in ("b", "i"):
             number = literal_value(atom).item()
-            return number if kind == "b" else ("integer", number)
+            return number if kind == "b" else _Integer(number)
         return identity_of(atom)
 
     def bind(self, variables: Iterable[Var], terms: Iterable[Term]) -> None:
@@ -124,10 +137,14 @@ class Terms:
 
     def _computed(self, eqn: Eqn) -> list[Term]:
         name, operands = eqn.primitive.name, list(map(self.of, eqn.invars))
+        pairs = list(zip(eqn.invars, operands, strict=True))
+        self._uniform.update(term for atom, term in pairs if size_of(atom) == 1)
         if name in IDENTITIES or only_reshapes(eqn):
             return operands
-        if name in VIEWS and isinstance(operands[0], bool):
+        if name in VIEWS and self._is_uniform(operands[0]):
             return operands * len(eqn.outvars)
+        if name in _RELATIONS and all(isinstance(each, _Integer) for each in operands):
+            return [getattr(operator, name)(*operands)]
         if name == "not" and isinstance(operands[0], bool):
             return [not operands[0]]
         if name == "select_n" and isinstance(operands[0], bool):
@@ -141,12 +158,19 @@ class Terms:
                 is_whole = shape_of(eqn.invars[other]) in ((), shape_of(eqn.outvars[0]))
                 if isinstance(operands[one], bool) and is_whole:
                     return [operands[other]]
-        terms = []
+        types, terms = _types(*eqn.invars), []
+        if name in ELEMENTWISE:  # it does the same for a scalar as for the array that that fills
+            types = tuple(aval_of(x).dtype if self._is_uniform(t) else _types(x) for x, t in pairs)
         for position in range(len(eqn.outvars)):
-            operation = name, position, _types(*eqn.invars), *eqn.params.items()
+            operation = name, position, types, *eqn.params.items()
             terms.append(self._interned.setdefault((operation, *operands), object()))
             self._made[terms[-1]] = _Made(eqn, operands, operation)
+        if name in ELEMENTWISE and all(map(self._is_uniform, operands)):
+            self._uniform.update(terms)
         return terms
+
+    def _is_uniform(self, term: Term) -> bool:
+        return isinstance(term, bool | _Integer) or term in self._uniform
 
     def _definition(self, term: Term) -> tuple[str, Sequence[Term]]:
         made = self._made.get(term)
@@ -193,29 +217,20 @@ class Terms:
         else:
             return None
         positions = {axis: self._position(start) for axis, start in starts.items()}
-        return _Window({a: at for a, at in positions.items() if at != ("integer", 0)}, sizes, drops)
+        return _Window({a: at for a, at in positions.items() if at != _Integer(0)}, sizes, drops)
 
     def _position(self, index: Term) -> Term:
         """The index whatever its width. JAX narrows some to 32 bits, before or after wrapping."""
         name, operands = self._definition(index)
-        if name not in ("convert_element_type", "broadcast_in_dim", "select_n", "lt", "add"):
+        if name not in ("convert_element_type", "select_n", "lt", "add"):
             return index
         eqn = self._made[index].eqn
-        if not all(_is_an_index_or_a_test(atom) for atom in (*eqn.invars, *eqn.outvars)):
+        allowed = ("int32", "int64", *["bool"] * (name != "convert_element_type"))
+        if not all(aval_of(atom).dtype.name in allowed for atom in (*eqn.invars, *eqn.outvars)):
             return index
-        if name == "convert_element_type" and aval_of(eqn.outvars[0]).dtype.kind == "i":
-            return (
-                self._position(operands[0]) if aval_of(eqn.invars[0]).dtype.kind == "i" else index
-            )
-        if name in ("convert_element_type", "broadcast_in_dim"):
-            is_fill = name == "broadcast_in_dim" and not shape_of(eqn.invars[0])
-            return self._position(operands[0]) if is_fill else index
-        return name, *map(self._position, operands)
+        inner = tuple(map(self._position, operands))
+        return inner[0] if name == "convert_element_type" else (name, *inner)
 
 
 def _types(*atoms: Atom) -> Hashable:
     return tuple((shape_of(atom), aval_of(atom).dtype) for atom in atoms)
-
-
-def _is_an_index_or_a_test(atom: Atom) -> bool:
-    return aval_of(atom).dtype.name in ("int32", "int64", "bool")

@@ -6,10 +6,11 @@ from dataclasses import replace
 from jax import lax
 
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER
+from cliffless.codegen.lower.places import LINE_BYTES, LONG_ROW_BYTES
 from cliffless.codegen.lower.program import Body, Branching, Loop, Node, Update, name_of
 from cliffless.codegen.lower.sinking import sink_unread_carries
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, ShapedArray, Var, aval_of, index_literal
-from cliffless.jaxpr.atoms import literal_value, shape_of, size_of
+from cliffless.jaxpr.atoms import bytes_of, literal_value, shape_of, size_of
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.dataflow import in_dependency_order, live_eqns, use_counts, variables
 from cliffless.jaxpr.primitives import factor_axes, sides_of
@@ -96,6 +97,12 @@ def _lay_out_factors(body: Body, changing: set[Var], short_lived: set[Var], plat
             if math.prod(shape_of(factor)[own + 1 :]) == 1:
                 if isinstance(factor, Var) and name_of(makers.get(factor)) == "transpose":
                     body.laid_out.add(makers[factor])
+                elif platform == "cpu" and _is_worth_aligning(factor, varying | short_lived):
+                    operands = list(node.invars)
+                    operands[side] = builder.apply(lax.copy_p.bind, factor)
+                    node = node.replace(invars=operands)
+                    nodes += builder.eqns
+                    body.laid_out.update(builder.eqns)
             elif platform == "cpu" and _is_better_streamed(node, factor, short_lived):
                 # Each row reads the vector, which may be a column of some other array.
                 body.laid_out.update(makers[var] for var in variables([other]) if var in makers)
@@ -152,6 +159,14 @@ def _factor_along_rows(eqn: Eqn, varying: set[Var]) -> tuple[int, int] | None:
     is_fixed = isinstance(factor, Literal) or factor not in varying
     is_reused = is_fixed or reads >= _FEWEST_READS_OF_A_COPY * size_of(factor)
     return (side, own) if is_reused and size_of(factor) > MOST_IN_A_REGISTER else None
+
+
+def _is_worth_aligning(matrix: Atom, changing: set[Var]) -> bool:
+    """Whether each step reads it from beyond the first-level cache, in rows that split lines."""
+    row_bytes = shape_of(matrix)[-1] * aval_of(matrix).dtype.itemsize
+    is_fixed = isinstance(matrix, Literal) or matrix not in changing
+    is_far = len(shape_of(matrix)) == 2 and bytes_of(matrix) >= _STREAMED_BYTES // 2
+    return is_fixed and is_far and row_bytes >= LONG_ROW_BYTES and row_bytes % LINE_BYTES > 0
 
 
 def _is_better_streamed(product: Eqn, matrix: Atom, short_lived: set[Var]) -> bool:

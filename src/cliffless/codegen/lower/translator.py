@@ -134,7 +134,10 @@ class _Translator:
                     and memory.size(result) > _MOST_IN_REGISTERS
                 ):
                     memory.save_over(homes[result], result, needed_after(i))
-                elif result in stored or node in body.laid_out:
+                elif node in body.laid_out:
+                    memory.write(place := Place.aligned(result, memory.lanes), result)
+                    memory.bind(result, place)
+                elif result in stored:
                     memory.save(result)
             else:
                 RULES[node.primitive.name](memory, node)
