@@ -18,7 +18,7 @@ COMMA := ,
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-jax$(JAX)
 
-.PHONY: demo test test-all test-browser test-package test-h100 test-tpu gpu-check gpu-rehearsal bench bench-workloads bench-tpu lint clean
+.PHONY: demo test test-all test-browser test-libraries bench-libraries test-package test-h100 test-tpu gpu-check gpu-rehearsal bench bench-workloads bench-tpu lint clean
 
 demo: $(INSTALLED)-base
 	$(BIN)/cliffless demo $(ARGS)
@@ -36,6 +36,13 @@ test-all: $(INSTALLED)-test
 # It needs Chromium, on PATH or named by CHROMIUM.
 test-browser: $(INSTALLED)-browser
 	$(BIN)/pytest -q tests/browser $(ARGS)
+
+# These two want a VENV of their own, with Python 3.13.
+test-libraries: $(INSTALLED)-libraries
+	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/libraries $(ARGS)
+
+bench-libraries: $(INSTALLED)-libraries
+	$(BIN)/python -m benchmarks.jobs $(ARGS)
 
 # It builds a wheel, and installs that and a git URL outside the checkout, for $(PYTHON).
 test-package:

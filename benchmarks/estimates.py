@@ -21,10 +21,13 @@ from cliffless.counting.units import ratio
 from cliffless.jaxpr.build import Builder, inline
 from cliffless.jaxpr.calls import flatten
 from cliffless.jaxpr.context import Context
-from cliffless.jaxpr.dataflow import variables
+from cliffless.jaxpr.dataflow import producers, variables
 from cliffless.jaxpr.findings import Declined
 from cliffless.jaxpr.ops import Kind, op_of
+from cliffless.jaxpr.values import Values
+from cliffless.passes import foreign
 from cliffless.passes.kernel import cpu
+from cliffless.passes.kernel.counted import as_a_scan
 from cliffless.passes.pipeline import Pipeline
 from cliffless.perf import xla
 from cliffless.perf.choice import Estimate, badness
@@ -120,16 +123,18 @@ def _loops(fn: Callable[..., Any], args: Any) -> Iterator[tuple[Jaxpr, Sequence[
         cliffless.jit(lambda *values: fn(*values)).lower(*args)
     _, traced, lowering = spy.call_args.args
     live = jaxprs.without_dead_code(Pipeline(passes=("reroll",)).rewrite(traced, lowering))
-    eqns = list(_opened(live.eqns))
+    eqns = list(_opened(foreign.opened(live, Context()).eqns))
+    values = Values(producers(eqns), jaxprs.constants_of(live))
+    eqns = [as_a_scan(eqn, values) for eqn in eqns]
     loops = [eqn for eqn in eqns if op_of(eqn).kind is Kind.LOOP and not eqn.effects]
     needed = list(dict.fromkeys(var for loop in loops for var in variables(loop.invars)))
     constants = jaxprs.constants_of(live)
     making = jaxprs.new_jaxpr([*constants, *live.invars], needed, eqns)
     given = [*constants.values(), *jax.tree.leaves(args)]
-    values = dict(zip(needed, jax.jit(partial(jaxprs.evaluate, making))(given), strict=True))
+    known = dict(zip(needed, jax.jit(partial(jaxprs.evaluate, making))(given), strict=True))
     for loop in loops:
         alone = jaxprs.alone(loop)
-        yield alone, [values[var] for var in alone.invars]
+        yield alone, [known[var] for var in alone.invars]
 
 
 def _opened(eqns: Sequence[Eqn]) -> Iterator[Eqn]:

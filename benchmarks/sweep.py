@@ -27,7 +27,6 @@ TOLERANCE = 5e-3  # of the largest result; on a GPU, stock multiplies matrices w
 class Outcome(NamedTuple):
     speedup: float
     differs: bool
-    speed_ups: list[tuple[float, float]]
 
 
 def side_by_side(name: str, fn: Callable[..., Any], args: Any, seconds: float) -> Outcome:
@@ -48,10 +47,7 @@ def side_by_side(name: str, fn: Callable[..., Any], args: Any, seconds: float) -
     )
     for finding in reports[0].findings:
         print(f"    {finding.kind}: {finding.detail}", flush=True)
-    speed_ups = estimates.of_chosen_kernels(fn, args, seconds)
-    for each in speed_ups:
-        print(f"    {estimates.describe(*each)}")
-    return Outcome(before / after, differs, speed_ups)
+    return Outcome(before / after, differs)
 
 
 def each_case(names: Iterable[str]) -> Iterator[tuple[str, bodies.Case]]:
@@ -70,11 +66,15 @@ def main(
         raise typer.BadParameter(f"no loop has such a name. They are: {', '.join(CASES)}.")
     warm_up()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; cliffless / stock")
-    speedups, differences, loops = zip(
-        *(side_by_side(name, *case, seconds) for name, case in each_case(names)), strict=True
-    )
+    outcomes, loops = [], []
+    for name, (fn, args) in each_case(names):
+        outcomes.append(side_by_side(name, fn, args, seconds))
+        for each in estimates.of_chosen_kernels(fn, jax.device_put(args), seconds):
+            print(f"    {estimates.describe(*each)}")
+            loops.append(each)
+    speedups, differences = zip(*outcomes, strict=True)
     print(f"geometric mean {statistics.geometric_mean(speedups):.2f}×, least {min(speedups):.2f}×")
-    print(estimates.tally([each for program in loops for each in program]))
+    print(estimates.tally(loops))
     raise typer.Exit(int(any(differences)))
 
 

@@ -92,6 +92,6 @@ def fires(backend, fn, *args, **options):
     """Assert that every loop becomes a kernel, and that the results are stock's."""
     with forced(backend):
         outcome = check(fn, *args, **options)
-    assert outcome.applied("kernel")
-    assert not outcome.causes("kernel")
+    assert outcome.applied("kernel"), outcome.reasons("kernel")
+    assert not outcome.causes("kernel"), outcome.reasons("kernel")
     return outcome

@@ -188,3 +188,20 @@ def test_bad_input():
         cliffless.verify(indrnn, rtol=-1)
     with pytest.raises(TypeError, match="needs arrays"):
         verify(indrnn, jax.ShapeDtypeStruct(X.shape, X.dtype), W)
+
+
+def chaos(x):
+    return jax.lax.fori_loop(0, 300, lambda _, x: 3 * jnp.sin(3 * x) + jnp.tanh(x), x)
+
+
+def test_it_says_when_a_chain_amplifies_rounding():
+    outcome = verify(chaos, normal(64))
+    assert (outcome.ok, outcome.at_fault, outcome.amplifies_rounding) == (False, "kernel", True)
+    assert outcome.sensitivity[0].largest > 1
+    assert "amplifies rounding" in str(outcome)
+    assert "one ulp of input moves stock by" in str(outcome)
+
+
+def test_a_match_needs_no_second_look():
+    outcome = verify(indrnn_scan, X, W)
+    assert (outcome.sensitivity, outcome.amplifies_rounding) == ((), False)

@@ -130,21 +130,49 @@ def test_a_sharded_solve_keeps_its_result():
     assert check(jax.vmap(lambda b: poisson(linalg.cg, b)), source).findings
 
 
-def foreign(fn):
+def foreign(fn, lowered=lambda rule: rule, platform=None):
     call = Primitive("their_call")
     call.def_abstract_eval(lambda x, body: x)
-    mlir.register_lowering(call, mlir.lower_fun(lambda x, body: fn(x), multiple_results=False))
+    rule = lowered(mlir.lower_fun(lambda x, body: fn(x), multiple_results=False))
+    mlir.register_lowering(call, rule, platform)
     return lambda x: call.bind(x, body=jax.make_jaxpr(jax.jit(fn))(x))
+
+
+def interpreted(**options):
+    return lambda x: pl.pallas_call(into_a_ref(loop), x, interpret=True, **options)(x)
+
+
+BLOCKS = pl.BlockSpec((*X.shape[:-1], X.shape[-1] // 2), lambda i: (*[0] * (X.ndim - 1), i))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        foreign(loop),
+        foreign(foreign(loop)),
+        lambda x: lax.scan(lambda h, row: (foreign(jnp.sin)(h + row), h), x[0], x),
+        interpreted(),
+        interpreted(grid=2, in_specs=[BLOCKS], out_specs=BLOCKS),
+    ],
+    ids=["primitive", "nested", "in a loop", "pallas", "pallas with a grid"],
+)
+def test_what_is_lowered_as_plain_jax_is_entered(fn):
+    outcome = check(fn, X)
+    assert outcome.applied("kernel")
+    assert not outcome.causes("kernel")
+
+
+def test_opening_alone_changes_nothing():
+    fn = foreign(jnp.sin)
+    assert check(fn, X).lowered.as_text() == jax.jit(fn).lower(X).as_text()
 
 
 @pytest.mark.parametrize(
     ("name", "fn"),
     [
-        ("their_call", foreign(loop)),
-        (
-            "pallas_call",
-            lambda x: pl.pallas_call(into_a_ref(loop), x, interpret=True)(x),
-        ),
+        ("their_call", foreign(loop, lambda rule: lambda *args, **params: rule(*args, **params))),
+        ("their_call", foreign(loop, platform="cpu")),
+        ("pallas_call", interpreted(cost_estimate=pl.CostEstimate(1, 1, 1))),
     ],
 )
 def test_a_loop_that_cannot_be_entered_is_a_finding(name, fn):

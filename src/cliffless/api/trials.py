@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
@@ -111,6 +112,18 @@ class Trial:
         # Last, because stock is the slowest to compile.
         return None if count == 1 and differs(0) else PASS_NAMES[count - 1]
 
+    def sensitivity(self, stock: Run) -> list[Difference]:
+        """How stock's own results move when each float among the arguments moves by one ulp."""
+        if not any(map(_is_float, jax.tree.leaves(self._arguments))):
+            return []
+        args, kwargs = jax.tree.map(
+            lambda x: _nudged(x) if _is_float(x) else x, self._copied_arguments()
+        )
+        with scopes.in_thread(stock.session):
+            return differences(
+                stock.result, self._fn(*args, **kwargs), *self._tolerances, root="result"
+            )
+
     def _spans_processes(self, run: Run) -> bool:
         """Then every process has to make the same calls, or one would wait for ever."""
         leaves = jax.tree.leaves((self._arguments, run.result))
@@ -133,6 +146,24 @@ def _copied(argument: Any) -> Any:
 
     has_arrays = any(isinstance(x, jax.Array | jax.Ref) for x in jax.tree.leaves(argument))
     return jax.tree.map(copy, argument) if has_arrays else argument
+
+
+def _is_float(leaf: Any) -> bool:
+    is_array = isinstance(leaf, jax.Array | np.ndarray | np.floating) and not isinstance(
+        leaf, jax.Ref
+    )
+    return is_array and bool(jnp.issubdtype(leaf.dtype, jnp.floating))
+
+
+def _nudged(leaf: Any) -> Any:
+    """Every other entry goes up and the rest go down, since a common factor may cancel."""
+    with scopes.in_thread(scopes.STOCK):
+        values = jnp.asarray(leaf)
+        limits = np.where(np.arange(leaf.size).reshape(leaf.shape) % 2, -np.inf, np.inf)
+        moved = jnp.where(
+            jnp.isfinite(values), jnp.nextafter(values, limits.astype(values.dtype)), values
+        )
+        return moved if isinstance(leaf, jax.Array) else np.asarray(moved)
 
 
 def _is_gone(array: jax.Array) -> bool:

@@ -10,6 +10,8 @@ from cliffless.api.differences import Difference
 from cliffless.api.report import Report
 from cliffless.report import page, terminal
 
+_SAME_ORDER = 30  # a chain meets rounding at every step, and the arguments' only once
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -29,6 +31,8 @@ class Verification:
         at_fault: On a mismatch, the first pass after which the results differ. None if they match,
             or if stock JAX does not repeat its own results.
         report: The findings, and the stages and cost of cliffless's first call.
+        sensitivity: On a mismatch, how stock's own results move when each float among the arguments
+            moves by one unit in the last place.
     """
 
     differences: tuple[Difference, ...]
@@ -36,6 +40,7 @@ class Verification:
     cliffless: Measurement
     at_fault: str | None
     report: Report
+    sensitivity: tuple[Difference, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -44,6 +49,15 @@ class Verification:
     @property
     def largest_difference(self) -> float:
         return max((each.largest for each in self.differences), default=0.0)
+
+    @property
+    def amplifies_rounding(self) -> bool:
+        """Whether stock moves each array that differs about as far, for one ulp of input."""
+        moved = {each.path: each.largest for each in self.sensitivity}
+        differing = [each for each in self.differences if each.mismatches]
+        return bool(differing) and all(
+            each.largest <= _SAME_ORDER * moved.get(each.path, 0) for each in differing
+        )
 
     def __bool__(self) -> bool:
         return self.ok
@@ -59,13 +73,23 @@ class Verification:
             verdict = "The results match."
         elif self.at_fault is None:
             verdict = "The results differ, but so do two runs of stock JAX: no pass is at fault."
+        elif self.amplifies_rounding:
+            verdict = (
+                f"The results differ after the pass {self.at_fault!r}, but the function amplifies "
+                "rounding: stock JAX's own move about as far if the arguments move by one ulp."
+            )
         else:
             verdict = (
                 f"The results differ after the pass {self.at_fault!r}. "
                 f"`disable={self.at_fault!r}` turns it off."
             )
         worst = sorted(self.differences, key=lambda each: (-each.mismatches, -each.largest))
-        return terminal.comparison_lines(verdict, list(map(str, worst)), self.stock, self.cliffless)
+        moved = {
+            each.path: f"; one ulp of input moves stock by {each.largest:.2g}"
+            for each in self.sensitivity
+        }
+        lines = [str(each) + moved.get(each.path, "") * bool(each.mismatches) for each in worst]
+        return terminal.comparison_lines(verdict, lines, self.stock, self.cliffless)
 
 
 def verify(
@@ -108,6 +132,7 @@ def verify(
             )
         ]
         at_fault = trial.first_faulty_pass(stock, found)
-        return Verification(found, measured[0], measured[1], at_fault, ours.report)
+        moved = tuple(trial.sensitivity(stock)) if at_fault else ()
+        return Verification(found, measured[0], measured[1], at_fault, ours.report, moved)
 
     return compare

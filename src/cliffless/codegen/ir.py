@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from cliffless.perf.machine import ASSUMED_TRIPS
+from cliffless.perf.machine import ASSUMED_TRIPS, Usage
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 BFLOAT16, FLOAT32, FLOAT64 = np.dtype(jnp.bfloat16), np.dtype(np.float32), np.dtype(np.float64)
@@ -245,6 +245,7 @@ class Call:
     operands: tuple[Array, ...]
     results: tuple[Array, ...]
     attributes: Mapping[str, "np.generic | Array"]
+    usage: Usage
     is_exit: bool = False
 
     @property

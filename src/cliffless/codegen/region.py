@@ -150,7 +150,7 @@ class Neighbourhood:
         """The forms in which one of the scan's results is used."""
         is_stacked, uses, transpose = var in scan.stacked, self._uses[var], None
         if not (is_stacked or is_elementwise(scan.body)):  # the loop may update it in place
-            yield Result(var, (var,))
+            yield from [Result(var, (var,))] * bool(uses)
             return
         for user in self._users[var]:
             if user.primitive.name == "transpose":

@@ -1,4 +1,4 @@
-"""The equations that call a generated kernel, and the one by which a kernel calls a handler.
+"""The equations that call a generated kernel, and those that only a kernel holds.
 
 They appear only after every transformation, so they need no derivative or batching rule. Unlike
 `jax.ffi.ffi_call`, a kernel takes its result types as given, shardings and manual axes included.
@@ -104,6 +104,11 @@ def _routine_results(first: Any, *_: Any, batch: int, results: Any, **__: Any) -
 
 
 routine_p.def_abstract_eval(_routine_results)
+
+
+# Returns its operand, rounded: no operation fuses across it. Only kernels lower it.
+fence_p = core.Primitive("cliffless_fence")
+fence_p.def_abstract_eval(lambda x: x)
 
 
 def name_as_written(eqn: Eqn) -> str:

@@ -1,6 +1,7 @@
 """What JAX's lowering rules do: the plain JAX that they trace, and the handlers that they call."""
 
 import ctypes
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -65,10 +66,19 @@ def ordered_effects(eqn: Eqn) -> list[Any]:
     return list(effects.ordered_effects.filter_in(eqn.effects))
 
 
+def always_raises(callback: Eqn) -> bool:
+    """Whether it is a pure callback whose function has no way to return, as `error_if`'s has."""
+    function = getattr(callback.params.get("callback"), "callback_func", None)
+    if callback.effects or not inspect.isfunction(function):
+        return False
+    return not any(step.opname.startswith("RETURN") for step in dis.get_instructions(function))
+
+
 def register_callback(ctx: Any, callback: Eqn) -> int:
     """Gives the executable a callback's function as stock's lowering does, and returns its index.
 
-    The operation that would call it goes into a module that is thrown away.
+    The operation that would call it goes into a module that is thrown away. The function's results
+    are flattened, and empty ones left out, so that the handler never has to transpose one.
     """
     context, scratch = ctx.module_context, mlir.ir.Module.create()
     rules = mlir._platform_specific_lowerings["cpu"]
@@ -83,4 +93,12 @@ def register_callback(ctx: Any, callback: Eqn) -> int:
         )
         operands = [mlir.full_like_aval(own, 0, aval) for aval in own.avals_in]
         entry.rule(own, *operands, **callback.params)
+    function = context.host_callbacks[-1]
+
+    def with_flat_results(*args: Any) -> tuple[Any, ...]:
+        results = function(*args)
+        arrays = (x.flatten() for x in results[len(tokens) :] if x.size)
+        return *results[: len(tokens)], *arrays
+
+    context.host_callbacks[-1] = with_flat_results
     return len(context.host_callbacks) - 1

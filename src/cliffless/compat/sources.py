@@ -94,6 +94,12 @@ def in_scope(eqn: Eqn, name: str) -> Eqn:
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
 
 
+def in_innermost_scope(eqn: Eqn, name: str) -> Eqn:
+    """With this scope inside its own."""
+    names = eqn.source_info.name_stack.extend(name)
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+
+
 def as_inlined(eqn: Eqn, call: Eqn) -> source_info_util.SourceInfo:
     """Where an equation of a call's body stands, once it takes the call's place."""
     outer, inner = call.source_info, eqn.source_info

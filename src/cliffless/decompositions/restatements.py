@@ -10,9 +10,10 @@ from jax import lax
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, aval_of
+from cliffless.compat.kernel_call import fence_p
 from cliffless.decompositions import expansions, householder
 from cliffless.jaxpr.arrays import take_along
-from cliffless.jaxpr.atoms import shape_of, size_of
+from cliffless.jaxpr.atoms import is_array, shape_of, size_of
 from cliffless.jaxpr.build import Builder, inline
 from cliffless.jaxpr.ops import OPS
 from cliffless.jaxpr.primitives import has_plain_precision, sides_of
@@ -130,6 +131,9 @@ FUNCTIONS: dict[str, Callable[..., list[jax.Array]]] = {
     "erf_inv": _erf_inv,
     "geqrf": householder.factorise,
     "householder_product": householder.orthogonal_factor,
+    "optimization_barrier": lambda *xs: [
+        fence_p.bind(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x in xs
+    ],
     "ormqr": householder.multiply,
     "reshape": lambda x, dimensions, new_sizes, **_: [x.transpose(dimensions).reshape(new_sizes)],
     "sort": _sort,
@@ -139,6 +143,7 @@ _ONLY_IF: dict[str, Callable[[Eqn], bool]] = {
     **dict.fromkeys(("cumprod", "cumsum"), _is_long_and_rounded),
     "dot_general": _is_an_outer_product,
     **dict.fromkeys(("geqrf", "householder_product", "ormqr"), _has_few_reflections),
+    "optimization_barrier": lambda eqn: all(map(is_array, eqn.invars)),
     "reshape": lambda eqn: eqn.params["dimensions"] is not None,
     "sort": _is_a_short_sort,
 }

@@ -129,6 +129,7 @@ OPS: dict[str, Op] = {
     "integer_pow": replace(_SIMPLE, work=arithmetic.integer_power),
     "polynomial": replace(_SIMPLE, work=arithmetic.polynomial),
     "reduce_precision": replace(_SIMPLE, work=NOTHING),  # JAX puts it on what a checkpoint saves
+    "cliffless_fence": replace(_SIMPLE, work=NOTHING),
     **_each("div reciprocal", replace(_SIMPLE, cycles=4)),
     "rem": replace(_SIMPLE, cycles=60),
     "sqrt": replace(_FUNCTION, cycles=6),

@@ -51,7 +51,7 @@ def test_an_unsupported_operation_is_named(function, cause, named):
     assert named in finding.detail
 
 
-def test_empty_arrays():
+def test_a_loop_with_only_empty_results():
     assert declined(scanning(lambda h, x: (h + x, None)), X[:, :0]).cause == "empty"
 
 
@@ -167,20 +167,6 @@ def test_a_short_while_inside_a_loop_that_stays_with_xla():
     outcome = check(lambda x: lax.scan(step, x[0], x)[0], X[:, 0])
     assert not outcome.applied("kernel")
     assert "too_small" in outcome.causes("kernel")
-
-
-@pytest.mark.parametrize(
-    ("name", "select"),
-    [("top_k", lambda x: lax.top_k(x, 4)[0]), ("sort", lambda x: jnp.sort(x)[:4])],
-)
-def test_a_selection_in_the_body_is_named_as_it_was_written(name, select):
-    def shrink(x):
-        return lax.while_loop(lambda x: x[0] > 1, lambda x: x / (2 + select(x).sum() ** 2), x)
-
-    outcome = check(shrink, normal(50_000))
-    assert outcome.applied("select")
-    assert outcome.causes("kernel") == {"primitive"}
-    assert f"`{name}`" in outcome.reasons("kernel")
 
 
 def test_an_inner_while_that_its_counter_ends_at_once():

@@ -41,8 +41,10 @@ def test_many_small_lanes_with_a_remainder():
 def test_large_scratch_arrays_are_not_on_the_stack():
     script = """
 import threading, jax, numpy as np, cliffless
-from benchmarks import bodies
-fn, args = bodies.gravity(200)
+def fn(x):
+    step = lambda _, x: x / 2 + (pairs := jax.numpy.cos(x[:, None] * x)).mean(0) * pairs.max(1)
+    return jax.lax.fori_loop(0, 9, step, x)
+args = (np.ones(400, np.float32),)
 compiled = cliffless.jit(fn).lower(*args).compile()
 assert "cliffless" in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes > 2**19
 threading.stack_size(2**18)

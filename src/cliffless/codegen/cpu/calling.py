@@ -52,9 +52,10 @@ def _framing(module: llvm.Module, call: ir.Call) -> llvm.Function:
         place = next(data) if isinstance(value, ir.Array) else constant(value, value.dtype)
         names.append(abi.struct(code, [constant([*name.encode()], np.uint8), I64(len(name))]))
         values.append(abi.struct(code, [I64(abi.type_code(value.dtype)), place]))
-    shared = (abi.field(code, own, offset) for offset in (abi.FRAME_API, abi.FRAME_CONTEXT))
+    api, context = (abi.field(code, own, offset) for offset in (abi.FRAME_API, abi.FRAME_CONTEXT))
+    api = _without_state(code, api) if call.is_exit else api
     frame = [
-        *(abi.field(code, own, 0, I64), _NULL, *shared, I64(abi.EXECUTE_STAGE)),
+        *(abi.field(code, own, 0, I64), _NULL, api, context, I64(abi.EXECUTE_STAGE)),
         *group(abi.FRAME_GROUPS[0], abi.BUFFER_KIND, operands),
         *group(abi.FRAME_GROUPS[1], abi.BUFFER_KIND, results),
         *group(abi.FRAME_GROUPS[2], abi.SCALAR_KIND, names, values),
@@ -62,3 +63,20 @@ def _framing(module: llvm.Module, call: ir.Call) -> llvm.Function:
     ]
     code.builder.ret(code.call(SYMBOL_PREFIX + call.target, POINTER, abi.struct(code, frame)))
     return code.function
+
+
+def _without_state(code: Code, api: llvm.Value) -> llvm.Value:
+    """A copy of XLA's API that finds a null state.
+
+    The handler of callbacks asks for one that XLA makes only for its own calls. It holds plans for
+    transposing results, which `register_callback` makes needless.
+    """
+    module = code.builder.module
+    if "no_state" not in module.globals:
+        succeed = Code(llvm.Function(module, llvm.FunctionType(POINTER, [POINTER]), "no_state"))
+        succeed.function.linkage = "internal"
+        succeed.builder.ret(_NULL)
+    copy, size = code.stack(abi.LARGEST_API_BYTES), code.index(abi.field(code, api, 0, I64))
+    code.move(copy, api, size.at_most(abi.LARGEST_API_BYTES))
+    code.builder.store(module.globals["no_state"], code.offset(copy, abi.API_STATE_GET))
+    return copy

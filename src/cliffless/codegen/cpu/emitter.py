@@ -13,7 +13,7 @@ from llvmlite import ir as llvm
 from cliffless.codegen import ir
 from cliffless.codegen.algorithms.merge_sort import emit_merge_sort
 from cliffless.codegen.cpu.calling import emit_call
-from cliffless.codegen.cpu.handler import Routine, pointer_at
+from cliffless.codegen.cpu.handler import Routine, pointer_at, return_if_failed
 from cliffless.codegen.cpu.schedule import Schedule
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, Access
 from cliffless.codegen.llvm.emitter import GroupEmitter
@@ -134,6 +134,8 @@ class _Thread:
 
     def _run_share(self, share: Vector) -> None:
         code, plan, (offsets, size) = self.code, self.plan, self.plan.workspace
+        if ir.calls_in(plan.kernel.body):
+            return_if_failed(code, code.args[0])
         if size:
             memory = pointer_at(code, code.args[0], sum(buffer.parts for buffer in self.firsts))
             self.pointers |= {b: code.offset(memory, share * size + i) for b, i in offsets.items()}

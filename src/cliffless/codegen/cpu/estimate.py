@@ -32,6 +32,8 @@ def load_of(body: Sequence[ir.Statement], group: Group, in_loop: bool = False) -
         if isinstance(statement, ir.Stage):
             works = in_loop or not has_loop or any(isinstance(s, ir.Loop) for s in statement.body)
             parts = [(_stage(statement, group), float(works))]
+        elif isinstance(statement, ir.Call):
+            parts = [(Load(statement.usage, _CALL_SIZE), 1)]
         else:
             runs, bodies = ir.usual_runs(statement), ir.bodies_of(statement)
             parts = [(load_of(each, group, True), runs * (not ir.is_rare(each))) for each in bodies]

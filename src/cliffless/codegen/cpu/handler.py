@@ -63,6 +63,15 @@ def fail(code: Code, table: llvm.Value, message: str) -> None:
     code.builder.store(error, code.offset(table, _ERROR, 8))
 
 
+def return_if_failed(code: Code, table: llvm.Value) -> None:
+    """Spares the rest of the work once some part of it has met an error."""
+    return_error(
+        code,
+        table,
+        code.builder.load_atomic(code.offset(table, _ERROR, 8), "monotonic", 8, typ=POINTER),
+    )
+
+
 def return_error(code: Code, table: llvm.Value, error: llvm.Value) -> None:
     """Unless the error is null, returns from this function, and has XLA raise it."""
     with code.when(~code.is_null(error), likely=False):

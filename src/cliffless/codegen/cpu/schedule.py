@@ -161,7 +161,8 @@ def schedules(kernel: ir.Kernel, machine: Machine) -> Iterator[Schedule]:
         yield from _across_lanes(kernel, machine)
         return
     yield Schedule(kernel, Group(machine.vector_bytes, aliases=kernel.in_place), machine)
-    if not kernel.lanes or ir.calls_in(kernel.body):  # a handler takes one lane's arrays
+    passed = (array.buffer for call in ir.calls_in(kernel.body) for array in call.arrays)
+    if not kernel.lanes or any(b and b.lanes for b in passed):  # a routine takes one lane's arrays
         return
     buffers = (b for statement in kernel.body for b in workspace.buffers_in(statement))
     full = machine.vector_bytes // (8 if any(b.dtype == ir.FLOAT64 for b in buffers) else 4)

@@ -229,6 +229,7 @@ EMITTERS: dict[str, Callable[..., Vector]] = {
     "cos": maths.cos,
     "erf": maths.erf,
     "clz": _leading_zeros,
+    "cliffless_fence": _intrinsic("arithmetic.fence"),
     "copysign": _intrinsic("copysign"),
     **{name: library_call(name) for name in LIBRARY_FUNCTIONS},
 }

@@ -93,7 +93,7 @@ def _exp(do: Do, z: Pair) -> Pair:
 
 
 OPERATIONS: dict[str, Callable[..., Operand | Pair]] = {
-    **{op: _by_parts(op) for op in ("add", "sub", "neg")},
+    **{op: _by_parts(op) for op in ("add", "sub", "neg", "cliffless_fence")},
     "mul": _multiply,
     "div": _divide,
     "abs": _size,

@@ -50,8 +50,8 @@ class Lanes:
         if body is None or (loop := body.loop) is None:
             return
         self._cut = list(loop.sequences)
-        # A callback has to run once, on whole arrays.
-        at_most_one |= any(isinstance(n, Call) and n.index for n in every_node(body.nodes))
+        calls = (node for node in every_node(body.nodes) if isinstance(node, Call))
+        at_most_one |= any(call.index and not call.is_fatal for call in calls)  # it has to run once
         if not at_most_one and any(size_of(var) > 1 for var in (*loop.carries, *loop.body.results)):
             self._anywhere = set() if sharded else _from_operands_alone(body, loop)
             self._find_lanes(body, loop)

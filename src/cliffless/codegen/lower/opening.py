@@ -18,6 +18,7 @@ from cliffless.codegen.unrolling import short_axis
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
 from cliffless.compat.kernel_call import callback_index, routine_p
+from cliffless.compat.lowerings import always_raises
 from cliffless.compat.tags import Tag
 from cliffless.decompositions import restatements
 from cliffless.decompositions.expansions import expansion
@@ -115,11 +116,14 @@ class _Opener:
             self._append(Update(new, operands[0], results, op_of(eqn).combine))
         else:
             support.screen([eqn], self._context, lambda _: None, is_rare=True)
-            index = callback_index(eqn) if op_of(eqn).kind is Kind.CALLBACK else None
-            self._append(
-                Call(new, self._restated[-1] if eqn.primitive is routine_p else eqn, index)
-            )
+            self._append(self._call(new))
         return list(results)
+
+    def _call(self, eqn: Eqn) -> Call:
+        if op_of(eqn).kind is not Kind.CALLBACK:
+            return Call(eqn, self._restated[-1] if eqn.primitive is routine_p else eqn)
+        is_too_late = any(isinstance(node, Call) and node.is_fatal for node in self.nodes)
+        return Call(eqn, eqn, callback_index(eqn), is_too_late or always_raises(eqn))
 
     def _computed(self, eqn: Eqn, operands: Sequence[Atom]) -> list[Atom]:
         """Adds an equation that the translator has a rule for, unless its results are at hand."""

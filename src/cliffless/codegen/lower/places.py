@@ -97,10 +97,11 @@ class Place:
         pitch = shape[1] + -shape[1] % (LINE_BYTES // size)
         return cls(replace(place.buffer, size=shape[0] * pitch), (pitch * (shape[0] > 1), 1), (0,))
 
-    def is_laid_out_like(self, other: "Place | None") -> bool:
-        if other is None or other.buffer.parts > 1:
-            return False
-        return (self.strides, self.scalars) == (other.strides, other.scalars)
+    def is_laid_out_like(self, other: "Place") -> bool:
+        return other.buffer.parts == 1 and (self.strides, self.scalars) == (
+            other.strides,
+            other.scalars,
+        )
 
     def address(self, index: Sequence[Affine]) -> Affine:
         address = self.start

@@ -116,11 +116,13 @@ class Call:
     Attributes:
         written: The equation for which XLA would call that routine.
         index: For a callback, the equation that says which function it is.
+        is_fatal: The program ends with an error at this callback, or just before it.
     """
 
     eqn: Eqn
     written: Eqn
-    index: Eqn | None
+    index: Eqn | None = None
+    is_fatal: bool = False
 
     @property
     def invars(self) -> list[Atom]:

@@ -10,7 +10,7 @@ from cliffless.codegen.lower.places import scalars_in
 from cliffless.codegen.lower.translator import RULES
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr, Literal, aval_of
-from cliffless.compat.kernel_call import kernel_call_p, name_as_written, routine_p
+from cliffless.compat.kernel_call import fence_p, kernel_call_p, name_as_written, routine_p
 from cliffless.compat.sources import call_stack, is_library, library_line
 from cliffless.decompositions import restatements, routines
 from cliffless.decompositions.expansions import LINEAR_ALGEBRA, RANDOM, check_expands
@@ -26,7 +26,7 @@ _OPENED = {*IDENTITIES, *named(Kind.UPDATE), "platform_index"}
 _CONTROL = {"scan", "while", "cond"}
 # Some only at small sizes, or only on a CPU.
 SUPPORTED = {*LOWERED, *_OPENED, *LINEAR_ALGEBRA, *RANDOM, *restatements.FUNCTIONS}
-SUPPORTED |= {*routines.FUNCTIONS, *named(Kind.CALLBACK)}
+SUPPORTED = SUPPORTED - {fence_p.name} | {*routines.FUNCTIONS, *named(Kind.CALLBACK)}
 
 _MOST_LISTED = 12
 _HOIST = "if it does not depend on the carry, apply it to the whole sequence outside the loop"

@@ -110,7 +110,7 @@ class _Reader:
         around = replace(op, scope=caller.scope) if self._relative_scopes else op
         if at.opcode == "while":
             loop = trips.While(at, frame)
-            is_loop = not at.scope.endswith(f"{ROUNDS}/while")
+            is_loop = not at.scope.removesuffix("/while").rstrip(")").endswith(ROUNDS)
             op.name, op.is_loop, op.trips = at.name, is_loop, trips_of(loop) if is_loop else 1
             op.bodies = (self._body(at.called, loop, around),)
         elif at.opcode == "conditional":

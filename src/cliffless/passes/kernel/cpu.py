@@ -22,7 +22,7 @@ from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.opening import opened
 from cliffless.codegen.lower.overwriting import overwriting
 from cliffless.codegen.lower.places import scalars_in
-from cliffless.codegen.lower.program import Body, Branching, Call, Loop, every_node, name_of
+from cliffless.codegen.lower.program import Body, Call, every_node, name_of
 from cliffless.codegen.lower.support import screen
 from cliffless.codegen.lower.tidying import tidied
 from cliffless.codegen.lower.translator import translations
@@ -33,7 +33,6 @@ from cliffless.codegen.verify import verify
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.counting.model.trips import most_trips
-from cliffless.decompositions.routines import SORT
 from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import variables
@@ -143,23 +142,7 @@ def _after_its_callbacks(body: Body, call: Eqn) -> list[Eqn]:
 
 
 def usage_of(options: Options, schedule: Schedule) -> Usage:
-    shared = xla.streaming(options.loop) + _in_calls(options.body, schedule.machine)
-    return schedule.usage + shared * (1 / schedule.speed_up)
-
-
-def _in_calls(body: Body, machine: Machine) -> Usage:
-    """What the routines take that a kernel calls. A handler takes the same when XLA calls it."""
-    usage = Usage()
-    for node in body.nodes:
-        if isinstance(node, Call) and node.eqn.params.get("target") == SORT:
-            rows = node.eqn.invars[0]
-            usage += {"kernel sorted byte": bytes_of(rows) * math.log2(shape_of(rows)[-1])}
-        elif isinstance(node, Call):
-            usage += xla.usage_of(node.written, machine)
-        elif isinstance(node, Loop | Branching):
-            runs = node.length or ASSUMED_TRIPS if isinstance(node, Loop) else 1 / len(node.bodies)
-            usage = sum((_in_calls(inner, machine) * runs for inner in node.bodies), usage)
-    return usage
+    return schedule.usage + xla.streaming(options.loop) * (1 / schedule.speed_up)
 
 
 def plan_of(options: Options, schedule: Schedule, context: Context) -> Plan:

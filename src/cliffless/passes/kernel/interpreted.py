@@ -6,9 +6,13 @@ from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.compat.lowerings import interpreter_of
 from cliffless.counting.model.control import holds
 from cliffless.counting.model.reader import estimate_of, mark_of
+from cliffless.jaxpr.build import Builder, inline
 from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import producers
 from cliffless.jaxpr.ops import Kind, named
+from cliffless.jaxpr.values import Values
 from cliffless.passes.kernel.availability import cpu_kernels_can_run
+from cliffless.passes.kernel.counted import as_a_scan
 
 
 def with_interpreters_opened(jaxpr: Jaxpr, context: Context) -> Jaxpr:
@@ -28,6 +32,23 @@ def _hides_a_loop(eqn: Eqn) -> bool:
 
 def _as_a_jit(call: Eqn) -> Eqn:
     with call.ctx.manager:
-        plain = jaxprs.without_dead_code(jaxprs.trace(interpreter_of(call), call.invars))
+        plain = jaxprs.trace(interpreter_of(call), call.invars)
+    values = Values(producers(plain.eqns), jaxprs.constants_of(plain))
+    grids = (as_a_scan(eqn, values) for eqn in plain.eqns)
+    once = {
+        old: _one_step(new)
+        for old, new in zip(plain.eqns, grids, strict=True)
+        if new is not old and new.params["length"] == 1
+    }
+    plain = jaxprs.without_dead_code(jaxprs.with_replaced(plain, once))
     jit = call_equation("pallas_call", plain, call.invars, call.outvars)
     return jit.replace(source_info=call.source_info, ctx=call.ctx)
+
+
+def _one_step(grid: Eqn) -> list[Eqn]:
+    """The interpreter writes a loop even for a call without a grid."""
+    out = Builder(grid)
+    results = inline(grid.params["jaxpr"], grid.invars, out.eqns)
+    for var, result in zip(grid.outvars, results, strict=True):
+        out.define(var, result)
+    return out.eqns

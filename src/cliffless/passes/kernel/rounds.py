@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -11,6 +10,7 @@ from cliffless.codegen.lower.untying import Rounds
 from cliffless.codegen.region import Region
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var
+from cliffless.compat.sources import in_innermost_scope
 from cliffless.counting.tree import ROUNDS
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.dataflow import variables
@@ -52,14 +52,13 @@ def in_rounds(loop: Eqn, region: Region, rounds: Rounds, call: Eqn) -> list[Eqn]
             new = evaluate(jaxprs.alone(call), given | {rounds.is_last: is_last})
             return is_last, [*new[:count]]
 
-        with jax.named_scope(ROUNDS):
-            return lax.while_loop(goes_on, one_round, (False, [*values[:count]]))[1]
+        return lax.while_loop(goes_on, one_round, (False, [*values[:count]]))[1]
 
     finals = out.apply_many(run, *rounds.initial, *fixed)
     final: dict[Var, Atom] = dict(zip(call.outvars, finals, strict=False))
     for var, value in zip(region.outputs, rounds.results, strict=True):
         out.define(var, value if isinstance(value, Literal) else final.get(value, value))
-    return out.eqns
+    return [in_innermost_scope(e, ROUNDS) if e.primitive.name == "while" else e for e in out.eqns]
 
 
 def _bits(x: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, aval_of
+from cliffless.compat.sources import in_innermost_scope
 from cliffless.decompositions.sort_keys import has_keys, keys_of
 from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.calls import distinct_eqns
@@ -59,8 +60,7 @@ class Order:
 
 
 def as_internal(eqn: Eqn) -> Eqn:
-    scope = eqn.source_info.name_stack.extend(INTERNAL)
-    return eqn.replace(source_info=eqn.source_info.replace(name_stack=scope))
+    return in_innermost_scope(eqn, INTERNAL)
 
 
 def holds_a_sort(jaxpr: Jaxpr) -> bool:
