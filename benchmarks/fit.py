@@ -26,7 +26,8 @@ from cliffless.codegen.cpu import host
 from cliffless.perf.machine import RATES, Machine
 
 _HEADING = "# Seconds for each unit, from `python -m benchmarks.fit`.\n"
-_PULL = 0.15  # towards today's rates, which holds those that few loops use
+_PULL = 2  # towards today's rates, which holds those that few loops tell apart
+_OPTIMISM = 2.5  # overrating a kernel may slow a program, and underrating one only forgoes a gain
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": lambda x: x,
@@ -85,6 +86,7 @@ def fitted(loops: Sequence[Sequence[Timing]], machine: Machine) -> Machine:
     def errors(logs: np.ndarray) -> np.ndarray:
         each = [np.log(a @ np.exp(logs)) - m for a, m in zip(amounts, measured, strict=True)]
         ratios = [(error[1:] - error[0]) / math.sqrt(len(error) - 1) for error in each]
+        ratios = [np.where(error < 0, _OPTIMISM * error, error) for error in ratios]
         times = [e / 2 for e, loop in zip(each, loops, strict=True) if loop[0].has_known_trips]
         return np.concatenate([*times, *ratios, _PULL * (logs - start)])
 

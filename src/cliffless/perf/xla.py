@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from cliffless.compat.jaxprs import (
     LARGEST_ONE_FUNCTION_BYTES,
     Atom,
@@ -216,13 +218,26 @@ def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
     elif op.kind is Kind.RANDOM:
         yield from (("xla hash", 1), ("xla hashed word", size))
     elif op.kind is Kind.ORDER:
-        is_plain = len(eqn.outvars) == 1 and aval_of(eqn.outvars[0]).dtype.kind in "iu"
-        length = shape_of(eqn.invars[0])[eqn.params["dimension" if name == "sort" else "axis"]]
-        levels = math.log2(max(2, eqn.params.get("k", length))) / (6 if is_plain else 1)
-        yield from (("xla library call", 1), ("xla comparison", size_of(eqn.invars[0]) * levels))
+        yield from (
+            ("xla library call", 1),
+            ("xla comparison", size_of(eqn.invars[0]) * comparisons_of(eqn)),
+        )
     elif eqn.primitive is kernel_call_p:
         yield "xla library call", 1
     elif op.kind in (Kind.LINEAR_ALGEBRA, Kind.PRODUCT):
         yield "xla library call", 1
         yield "xla matrix", math.prod(shape_of(eqn.invars[0])[:-2])
         yield "xla inline multiply", (work_of(eqn) or NOTHING).flops
+
+
+def comparisons_of(order: Eqn) -> float:
+    """What a `sort` or `top_k` takes on a CPU for each entry, in calls of a comparator."""
+    name, dtype = order.primitive.name, aval_of(order.invars[0]).dtype
+    length = max(
+        2, shape_of(order.invars[0])[order.params["dimension" if name == "sort" else "axis"]]
+    )
+    if name == "top_k" and dtype == np.float32:
+        k = max(1, order.params["k"])  # a heap of k, which about k log(n / k) entries pass through
+        return 1 / 4 + k * math.log2(k + 1) * (1 + math.log(length / k)) / length
+    is_plain = name == "sort" and len(order.invars) == 1 and getattr(dtype, "kind", "f") in "iu"
+    return math.log2(length) / (6 if is_plain else 1)

@@ -61,10 +61,10 @@ def _stage(stage: ir.Stage, group: Group) -> Load:
         code_size += _CALL_SIZE if _is_a_call(statement) else cycles
     tiles, versions = 1.0, 1.0
     for axis in stage.axes:
-        count = axis.extent / tile.extent(axis)
+        count = math.ceil(axis.extent / tile.vector.get(axis, 1)) / tile.copies.get(axis, 1)
         tiles *= math.ceil(count) if tile.starts_early(axis) else count
-        versions *= 1 if tile.starts_early(axis) or count.is_integer() else 1.5
-    return Load(usage * math.ceil(tiles) + {"kernel stage": bool(stage.axes)}, versions * code_size)
+        versions *= 1.5 if axis.extent % tile.extent(axis) and not tile.starts_early(axis) else 1
+    return Load(usage * tiles + {"kernel stage": bool(stage.axes)}, versions * code_size)
 
 
 def _waits(function: ir.Compute, positions: int) -> float:

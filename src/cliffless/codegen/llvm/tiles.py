@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 from cliffless.codegen import ir
 from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
 from cliffless.codegen.llvm.vectors import power_of_two
-from cliffless.perf.effort import vector_cycles
+from cliffless.perf.effort import VECTOR_BYTES, vector_cycles
 
 _VECTORS_PER_TILE, _VECTORS_PER_SUM_TILE = 4, 8
+_VECTORS_PER_ROW = {32: 12, 64: 24}  # by their bytes: three quarters of the registers
 _MOST_COPIES, _CODE_BUDGET = 16, 120  # the budget is in cycles, a proxy for LLVM's compile time
 _LIBRARY_CYCLES = 45
+_ON_THE_DIVIDER = "div", "sqrt", "rsqrt"  # which is no wider for the widest registers
 _FEWEST_OVERLAPPING, _FEWEST_MOVED_BYTES = 8, 2048
 FEWEST_IN_A_VECTOR = 3  # shuffling a pair takes longer than computing it twice
 
@@ -82,7 +84,9 @@ def cycles_of(compute: ir.Compute, lanes: int, lanes_per_register: int) -> float
         return math.ceil(lanes / lanes_per_register) * 24 if is_vector else lanes * 8
     if op == "rem":
         return math.ceil(lanes / lanes_per_register) * (6 if isinstance(last, ir.Constant) else 12)
-    return math.ceil(lanes / lanes_per_register) * vector_cycles(op, last.dtype)
+    cycles = math.ceil(lanes / lanes_per_register) * vector_cycles(op, last.dtype)
+    is_wide = min(lanes, lanes_per_register) * last.dtype.itemsize > VECTOR_BYTES
+    return cycles * (2 if is_wide and op in _ON_THE_DIVIDER else 1)
 
 
 def tile_of(stage: ir.Stage, group: Group) -> Tile:
@@ -95,6 +99,9 @@ def tile_of(stage: ir.Stage, group: Group) -> Tile:
     affordable = max(1, int(_CODE_BUDGET / weight))
     sums = any(isinstance(s, ir.Loop) for s in statements)
     registers = min(affordable, _VECTORS_PER_SUM_TILE if sums else _VECTORS_PER_TILE)
+    if sums and len(stage.axes) == 1 and group.lane is None:
+        # Long runs of a matrix's rows stream best.
+        registers = min(affordable, max(registers, _VECTORS_PER_ROW.get(group.vector_bytes, 0)))
 
     loaded = {group.aliases.get(s.buffer, s.buffer) for s in statements if isinstance(s, ir.Load)}
     is_repeatable = not any(s.buffer in loaded or s.guard for s in stores)

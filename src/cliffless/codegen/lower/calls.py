@@ -18,6 +18,7 @@ from cliffless.perf import xla
 from cliffless.perf.machine import Usage, machine_for
 
 _TOKEN = ir.Array(None, ir.Affine(), None, ())
+_DOUBT = 1.15  # so that a loop stays with XLA if its steps are nearly all such calls
 
 
 def call(memory: Memory, node: Call) -> None:
@@ -81,8 +82,8 @@ def _exit(
 
 
 def _usage(node: Call) -> Usage:
-    """For the whole batch. A handler takes as long as when XLA calls it."""
+    """For the whole batch. A handler takes about as long as when XLA calls it."""
     if node.eqn.params["target"] != SORT:
-        return xla.usage_of(node.written, machine_for("cpu"))
+        return xla.usage_of(node.written, machine_for("cpu")) * _DOUBT
     (rows,) = node.eqn.invars
     return Usage({"kernel sorted byte": bytes_of(rows) * math.log2(shape_of(rows)[-1])})

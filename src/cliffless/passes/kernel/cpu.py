@@ -52,7 +52,8 @@ _too_short = partial(Declined, "too_small", "it is short, and a call slows the l
 _STEPS_OF_AN_INNER_WHILE = 4  # it is often over at once, as those of NUTS's tree building are
 _LARGE_MATRIX_BYTES, _LARGE_SIDE, _LARGE_MULTIPLIES = 2**19, 64, 2**20
 _MOST_SHAPES = 16
-_SECONDS_IN_A_LOOP = 5e-6  # a call keeps XLA from compiling the loop around it as one function
+# With a call in it, XLA does not compile a loop as one function, and hands steps between threads.
+_SECONDS_IN_A_LOOP = 25e-6
 
 
 class Options(NamedTuple):

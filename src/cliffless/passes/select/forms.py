@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
 from cliffless.compat.jaxprs import Atom, aval_of
 from cliffless.jaxpr.atoms import bytes_of
 from cliffless.jaxpr.build import Builder
@@ -26,6 +24,7 @@ from cliffless.passes.select.shards import Shards
 from cliffless.perf import choice
 from cliffless.perf.choice import Candidate, Estimate
 from cliffless.perf.machine import machine_for
+from cliffless.perf.xla import comparisons_of
 
 # Entries over all rows. With fewer, a sort takes about as long as a selection's own overhead.
 _FEWEST_ENTRIES = {"cpu": 2**10, "gpu": 2**16, "tpu": 2**15}
@@ -33,7 +32,7 @@ _ALWAYS_FEW = 16  # ranks read at computed places, however short the row
 _SPARE_BYTES = 2**20
 # The largest `k` for which XLA has a kernel of its own. A TPU uses it only for a matrix.
 _OWN_TOP_K = {"gpu": {"float32": 16, "bfloat16": 16}, "tpu": {"float32": 256, "bfloat16": 64}}
-_MOST_BISECTED, _MARGIN = 16, 2
+_MOST_BISECTED, _MARGIN, _COMPARISON = 16, 2, 8
 
 
 @dataclass(frozen=True)
@@ -125,15 +124,6 @@ def _sharded(selection: Selection, shards: Shards) -> Form:
     return Form(f"which are found by counting on {shards.count} shards", shards.write_bisection)
 
 
-def _cpu_sort_time(order: Order) -> float:
-    eqn, dtype = order.eqn, aval_of(order.eqn.invars[0]).dtype
-    if order.name == "top_k" and dtype == np.float32:
-        k = eqn.params["k"]  # a heap of k, which about k log(n / k) entries pass through
-        return 2 + 8 * k * math.log2(k + 1) * (1 + math.log(order.length / k)) / order.length
-    is_plain = order.name == "sort" and len(eqn.invars) == 1 and dtype.kind in "iu"
-    return (1.3 if is_plain else 8) * math.log2(order.length)
-
-
 def _portable(portable: Portable) -> Form:
     selection, platform = portable.selection, portable.platform
     order, words = selection.order, _key_words(selection.order)
@@ -154,7 +144,9 @@ def _portable(portable: Portable) -> Form:
             for form, time in times.items()
         ]
         machine = replace(machine_for("cpu"), margin=_MARGIN)
-        return choice.choose(Estimate(_cpu_sort_time(order) * scale), offers, machine)
+        return choice.choose(
+            Estimate(_COMPARISON * comparisons_of(order.eqn) * scale), offers, machine
+        )
     if portable.share_sorted < 1 / 4:
         return prefilter
     # A GPU's radix sort takes a few passes. A TPU's merge network takes log² n / 2 steps.
