@@ -26,8 +26,8 @@ from cliffless.codegen.cpu import host
 from cliffless.perf.machine import RATES, Machine
 
 _HEADING = "# Seconds for each unit, from `python -m benchmarks.fit`.\n"
-_PULL = 2  # towards today's rates, which holds those that few loops tell apart
-_OPTIMISM = 2.5  # overrating a kernel may slow a program, and underrating one only forgoes a gain
+_PULL = 4  # towards today's rates, which holds those that few loops tell apart
+_OPTIMISM = 2  # overrating a kernel may slow a program, and underrating one only forgoes a gain
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": lambda x: x,

@@ -39,6 +39,7 @@ _FUSED = {Kind.ELEMENTWISE, Kind.VIEW, Kind.LOOKUP, Kind.JOIN}
 _FUSING = _FUSED | {Kind.UPDATE, Kind.REDUCTION, Kind.SEARCH}
 _LIBRARIES = "xla product", "xla library call", "xla scatter"
 _ELEMENTS_PER_THREAD, _LARGEST_INLINE_PRODUCT, _LARGEST_INLINE_SUM = 2**15, 27, 4095
+_NARROW = 16  # a side of a matrix that fills few vectors
 SCALAR_CYCLES = 60  # a function that takes so long is a call for each element
 
 
@@ -138,6 +139,10 @@ def _step(bodies: Sequence[Jaxpr], machine: Machine) -> Step:
             size = sum(map(bytes_of, written))
             usage["xla stored byte" if size > CACHE_BYTES else "xla cached byte"] = size
             usage["xla fusion"] = 1
+            # A fusion's few results pass through memory, and it finds its own addresses.
+            usage["scalar cycle"] += min(FEW_POSITIONS, sum(map(size_of, results))) + 3 * (
+                kind is Kind.UPDATE
+            )
             usage["xla array fusion"] = max(map(size_of, results), default=0) > FEW_POSITIONS
             step.moved_bytes += 2 * size
             step.launched["xla launch"] += 1
@@ -183,8 +188,12 @@ def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
         dtype = aval_of(eqn.outvars[0]).dtype
         vectors = vectors_in(eqn.outvars[0], min(machine.vector_bytes, VECTOR_BYTES))
         yield "xla operation", 1
-        if size <= FEW_POSITIONS:
-            yield "lone function", name in SLOW_FUNCTIONS
+        if size <= FEW_POSITIONS:  # its scalar code is a kernel's
+            yield (
+                ("lone function", 1)
+                if name in SLOW_FUNCTIONS
+                else ("scalar cycle", size * min(op.cycles, 4))
+            )
         elif op.cycles >= SCALAR_CYCLES and getattr(dtype, "kind", "") == "f":
             yield "xla maths call", size * op.cycles / SCALAR_CYCLES
         elif name not in MATHS or (name in ("div", "rem") and size_of(eqn.invars[1]) == 1):
@@ -209,7 +218,15 @@ def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
     elif name == "dot_general":
         terms, short, long, _ = sides_of(eqn)
         is_call = min(terms, short) > 1 and terms * short * long > _LARGEST_INLINE_PRODUCT
-        yield "xla multiply" if is_call else "xla inline multiply", terms * size
+        is_scalar = not is_call and size <= FEW_POSITIONS and terms <= _NARROW
+        yield (
+            "xla multiply" if is_call else "scalar cycle" if is_scalar else "xla inline multiply",
+            terms * size,
+        )
+        yield (
+            "xla narrow row",
+            max(terms, size) * (not is_call and 1 < min(terms, size) < _NARROW < max(terms, size)),
+        )
         yield "xla inline product", min(terms, size) > FEW_POSITIONS and not is_call
         if is_call:
             yield from (("xla product", 1), ("xla factor byte", sum(map(bytes_of, eqn.invars))))
@@ -226,7 +243,8 @@ def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
         yield "xla library call", 1
     elif op.kind in (Kind.LINEAR_ALGEBRA, Kind.PRODUCT):
         yield "xla library call", 1
-        yield "xla matrix", math.prod(shape_of(eqn.invars[0])[:-2])
+        yield "xla matrix", (count := math.prod(shape_of(eqn.invars[0])[:-2]))
+        yield "xla column", count * min(shape_of(eqn.invars[0])[-2:], default=0)
         yield "xla inline multiply", (work_of(eqn) or NOTHING).flops
 
 

@@ -99,6 +99,16 @@ def test_nothing_fuses_across_a_barrier(backend):
 
 
 @on_the_host
+@pytest.mark.parametrize("entries", [2, 3, 8, 12, 16])
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_lookups_in_a_small_table(entries, dtype, x64):
+    def fn(table, rows):
+        return lax.scan(lambda own, i: (own[::-1] * 2, own[i] - table[i + 1]), table, rows)
+
+    fires(CPU[0], fn, (9 * normal(entries)).astype(dtype), (9 * normal(8, 70)).astype(np.int32))
+
+
+@on_the_host
 def test_differences_of_pairs_are_never_stored():
     fn, args = bodies.gravity(70)
     stores = (each for each in kernel_of(fn, *args) if isinstance(each, ir.Store))

@@ -7,10 +7,18 @@ from typing import NamedTuple
 from cliffless.codegen import ir
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, is_dense
 from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
-from cliffless.codegen.llvm.tiles import Group, Tile, cycles_of, plain_copy, tile_of, weighted
+from cliffless.codegen.llvm.tiles import (
+    Group,
+    Tile,
+    cycles_of,
+    is_a_table,
+    plain_copy,
+    tile_of,
+    weighted,
+)
 from cliffless.jaxpr.ops import MATHS, OPS
 from cliffless.perf.machine import Usage
-from cliffless.perf.xla import CACHE_BYTES, FEW_POSITIONS, SCALAR_CYCLES, SLOW_FUNCTIONS
+from cliffless.perf.xla import FEW_POSITIONS, SCALAR_CYCLES, SLOW_FUNCTIONS
 
 _SLOWER, _SLOWER_IN_FLOAT64 = 0.3, ("tanh", "erf", "log")
 _CALL_SIZE = 15  # a loop over the lanes
@@ -43,11 +51,6 @@ def load_of(body: Sequence[ir.Statement], group: Group, in_loop: bool = False) -
 
 
 def _stage(stage: ir.Stage, group: Group) -> Load:
-    if (copy := plain_copy(stage, group)) is not None:
-        size = math.prod(axis.extent for axis in stage.axes) * copy[0].buffer.dtype.itemsize
-        return Load(
-            Usage({f"kernel {'far' if 2 * size > CACHE_BYTES else 'near'} moved byte": size}), 1
-        )
     tile, usage, code_size = tile_of(stage, group), Usage(), 0.0
     own = [*stage.axes, *(s.counter for s in ir.walk(stage.body) if isinstance(s, ir.Loop))]
     positions = math.prod(axis.extent for axis in stage.axes) * group.width
@@ -64,6 +67,7 @@ def _stage(stage: ir.Stage, group: Group) -> Load:
         count = math.ceil(axis.extent / tile.vector.get(axis, 1)) / tile.copies.get(axis, 1)
         tiles *= math.ceil(count) if tile.starts_early(axis) else count
         versions *= 1.5 if axis.extent % tile.extent(axis) and not tile.starts_early(axis) else 1
+    code_size = 1 if plain_copy(stage, group) else code_size
     return Load(usage * tiles + {"kernel stage": bool(stage.axes)}, versions * code_size)
 
 
@@ -93,8 +97,9 @@ def _cycles(
     if isinstance(statement, ir.Compute):
         width = tile.width if lanes > 1 else 1
         kind = "function" if statement.op in MATHS else "vector"
-        kind = "maths call" if _is_a_call(statement) else f"{kind if width > 1 else 'scalar'} cycle"
-        return f"kernel {kind}", copies * cycles_of(statement, width, tile.lanes_per_register)
+        kind = f"kernel {kind} cycle" if width > 1 else "scalar cycle"
+        kind = "kernel maths call" if _is_a_call(statement) else kind
+        return kind, copies * cycles_of(statement, width, tile.lanes_per_register)
     registers = math.ceil(lanes / tile.lanes_per_register)
     if not isinstance(statement, ir.Load | ir.Store):
         return "kernel vector cycle", copies * registers
@@ -103,6 +108,8 @@ def _cycles(
         isinstance(symbol, ir.Value) and not tile.along[symbol].isdisjoint(tile.vector)
         for symbol, _ in address.terms
     ):
+        if is_a_table(statement, tile, group):
+            return "kernel register access", copies * 2
         return "kernel scattered access", copies * 1.5 * lanes
     if buffer.lanes is not None and buffer.size <= MOST_IN_A_REGISTER:
         return "kernel register access", copies * registers / 2

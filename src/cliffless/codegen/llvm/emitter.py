@@ -10,7 +10,7 @@ from llvmlite import ir as llvm
 from cliffless.codegen import ir
 from cliffless.codegen.llvm import scalar
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, Access
-from cliffless.codegen.llvm.tiles import FEWEST_IN_A_VECTOR, Group, Tile, tile_of
+from cliffless.codegen.llvm.tiles import FEWEST_IN_A_VECTOR, Group, Tile, is_a_table, tile_of
 from cliffless.codegen.llvm.vectors import I32, Code, Vector, power_of_two
 
 Starts = Mapping[ir.Axis, Vector | int]
@@ -194,6 +194,10 @@ class TileEmitter:
 
     def _evaluate(self, statement: ir.Compute | ir.Position | ir.Load, copy: Copy) -> Vector:
         width = self._width_of(statement.result)
+        if isinstance(statement, ir.Load) and is_a_table(statement, self._tile, self._outer.group):
+            buffer = statement.buffer
+            table = self._code.load(self._outer.pointers[buffer], buffer.dtype, buffer.size)
+            return table.looked_up(self._position(statement.address, copy, width))
         if isinstance(statement, ir.Load):
             return self._access(statement, copy).load().broadcast(width)
         if isinstance(statement, ir.Compute):

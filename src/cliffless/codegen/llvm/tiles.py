@@ -151,6 +151,23 @@ def plain_copy(stage: ir.Stage, group: Group) -> tuple[ir.Load, ir.Store] | None
     return None
 
 
+def is_a_table(access: ir.Load | ir.Store, tile: Tile, group: Group) -> bool:
+    """Whether it reads, at computed places, from an array so small that one shuffle does that."""
+    buffer, terms = access.buffer, access.address.terms
+    is_computed = [
+        isinstance(s, ir.Value) and not tile.along[s].isdisjoint(tile.vector) for s, _ in terms
+    ]
+    fits = buffer.size <= tile.width and tile.width * buffer.dtype.itemsize == group.vector_bytes
+    is_plain = buffer.dtype.itemsize >= 4 and buffer.parts == 1 and group.scale(buffer) == 1
+    return (
+        isinstance(access, ir.Load)
+        and is_computed == [True]
+        and fits
+        and is_plain
+        and buffer.size > 1
+    )
+
+
 def nearly_dividing(extent: int, most: int) -> int:
     """A size near `most` that divides the extent, as a remainder needs code of its own."""
     return next((n for n in range(most, most // 2, -1) if extent % n == 0), most)

@@ -376,6 +376,12 @@ class Vector:
         value = self.code.builder.shuffle_vector(self.value, self.value.type(llvm.Undefined), mask)
         return Vector(self.code, value, self.dtype, len(lanes))
 
+    def looked_up(self, lanes: "Vector") -> "Vector":
+        """The vector of these lanes, known at run time. LLVM recognises it as one shuffle."""
+        table = self.shuffled(np.arange(lanes.width) % self.width)
+        order = lanes.resized(np.dtype(f"i{self.dtype.itemsize}"))
+        return self.code.pack([table.lane(order.lane(i)) for i in range(lanes.width)])
+
     def cast(self, instruction: str, dtype: np.dtype) -> "Vector":
         target = register_type(dtype, self.width)
         return self.like(getattr(self.code.builder, instruction)(self.value, target), dtype)

@@ -90,14 +90,15 @@ def stored_in(body: Body, lanes: Lanes, indices: Collection[Eqn]) -> set[Var]:
                 ways = {result}
             if name not in ELEMENTWISE and name not in _KEEP_ORDER:
                 ways = {way if way is None else (way, node) for way in ways}
-        elif (
-            isinstance(node, Update)
-            or name in JOINS
-            or (kind_of(node) is Kind.REDUCTION and size(node.invars[0]) >= _FEWEST_FUSED_TERMS)
+        elif isinstance(node, Update) or (
+            kind_of(node) is Kind.REDUCTION and size(node.invars[0]) >= _FEWEST_FUSED_TERMS
         ):
             ways = {node}
-        for var in variables(node.invars):
+        for position, var in enumerate(variables(node.invars)):
             # A broadcast repeats elements, and a part is computed faster with the rest.
             is_uneven = is_lookup and long_size(var) != long_size(node.outvars[0])
-            asks[var] |= {None} if is_uneven and node not in indices else ways
+            own = (
+                {(node, position)} if name in JOINS and not is_lookup else ways
+            )  # a stage for each
+            asks[var] |= {None} if is_uneven and node not in indices else own
     return stored

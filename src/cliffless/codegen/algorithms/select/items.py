@@ -43,8 +43,7 @@ def chosen_first(item: Item, bits: Vector) -> Item:
     code = bits.code
     row = code.offset(code.constant_bytes("permutations", _permutations()), bits, LANES)
     order = code.load(row, unsigned(8), LANES).resized(INT32)
-    # LLVM recognises this as one variable shuffle.
-    return [code.pack([field.lane(order.lane(i)) for i in range(LANES)]) for field in item]
+    return [field.looked_up(order) for field in item]
 
 
 @functools.cache
