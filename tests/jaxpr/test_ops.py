@@ -20,9 +20,8 @@ from cliffless.jaxpr.findings import Cause
 
 mirror_p = jax.extend.core.Primitive("mirror")
 mirror_p.def_abstract_eval(lambda x: x)
-jax.interpreters.mlir.register_lowering(
-    mirror_p, jax.interpreters.mlir.lower_fun(lambda x: x[::-1], multiple_results=False)
-)
+mirror_rule = jax.interpreters.mlir.lower_fun(lambda x: x[::-1], multiple_results=False)
+jax.interpreters.mlir.register_lowering(mirror_p, lambda *args: mirror_rule(*args))
 
 
 def scanning(function):

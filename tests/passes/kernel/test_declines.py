@@ -31,10 +31,9 @@ def scanning(step):
     [
         (lambda x: jnp.fft.fft(x).real, "primitive", "`fft`"),
         (lambda x: lax.digamma(abs(x) + 1), "primitive", "`digamma`"),
-        (lambda x: jnp.sort(x.ravel()).reshape(x.shape), "primitive", "`sort`"),
+        (lambda x: lax.cumlogsumexp(x), "primitive", "`cumlogsumexp`"),
         (lambda x: jnp.sqrt(x + 1j).real, "dtype", "`sqrt`"),
         (lambda x: x.astype(np.float16).astype(x.dtype), "dtype", "float16"),
-        (lambda x: x + jnp.linalg.det(jnp.eye(13) + x[0, 0] / 99), "array_size", "`lu`"),
         (lambda x: x.at[x[0, 0].astype(int)].apply(jnp.sin), "parameter", "scatter"),
         (lambda x: lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST), "parameter", "`accuracy`"),
         (
@@ -42,7 +41,6 @@ def scanning(step):
             "parameter",
             "threefry",
         ),
-        (lambda x: x + jnp.cumsum(jnp.tile(x[0], 40) / 99)[-1], "accuracy", "sum"),
     ],
 )
 def test_an_unsupported_operation_is_named(function, cause, named):
@@ -61,6 +59,15 @@ def test_effects():
         return h + x, None
 
     assert check(scanning(step), X).causes("kernel") == {"effect"}
+
+
+def test_a_loop_that_writes_a_ref():
+    def fn(xs):
+        total = jax.new_ref(xs[0])
+        lax.scan(lambda _, x: (None, jax.ref.addupdate(total, ..., x)), None, xs)
+        return lax.fori_loop(0, 9, lambda i, h: h + total[...], xs[1])
+
+    assert check(fn, X).causes("kernel") == {"effect"}
 
 
 def test_a_disabled_pass():

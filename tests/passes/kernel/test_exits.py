@@ -8,11 +8,19 @@ import pytest
 from backends import CPU, as_gpu, fires, forced, needs_gpu_backend
 from helpers import assert_same, check, explained, normal
 from jax import lax
+from jax._src.dispatch import runtime_tokens
 from jax.experimental import io_callback
 
 import cliffless
 
 X = normal(30, 4)
+
+
+@pytest.fixture(autouse=True)
+def forget_errors():
+    """JAX would raise the last one again at the next `effects_barrier`."""
+    yield
+    runtime_tokens.clear()
 
 
 def guarded(xs, limit):

@@ -38,6 +38,7 @@ class Lanes:
 
     Attributes:
         recomputed: The arrays that must not be stored: those, and the loop's sequences.
+        repeats_work: Whether there are any of the first kind.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Lanes:
         self._arrays: dict[object, Atom] = {}
         self._lanes: dict[object, Axis] = {}
         self.recomputed: set[Var] = set()
+        self.repeats_work = False
         if body is None or (loop := body.loop) is None:
             return
         self._cut = list(loop.sequences)
@@ -55,6 +57,7 @@ class Lanes:
         if not at_most_one and any(size_of(var) > 1 for var in (*loop.carries, *loop.body.results)):
             self._anywhere = set() if sharded else _from_operands_alone(body, loop)
             self._find_lanes(body, loop)
+            self.repeats_work = len(self._cut) > len(loop.sequences)
         lazy = filter(is_on_demand, (*body.nodes, *loop.body.nodes))
         sources = {var: node.invars for node in lazy for var in node.outvars}
         for atom in self._cut:  # it grows meanwhile

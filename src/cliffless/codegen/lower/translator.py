@@ -16,6 +16,7 @@ from cliffless.codegen.lower.program import (
     Branching,
     Call,
     Loop,
+    Node,
     Update,
     every_node,
     is_on_demand,
@@ -42,7 +43,7 @@ RULES: dict[str, Callable[[Memory, Eqn], None]] = {
 MOST_COPIED = 256  # elements of a carry that is kept in scratch memory, close at hand
 _MOST_IN_REGISTERS = 16
 _MOST_TRANSPOSED = 2**15  # elements of a carry that is kept there for its short axis to come first
-_MOST_NODES_TRIED_TWICE, _FEWEST_SHARED_WEIGHTS = 150, 256
+_MOST_NODES_TRIED_TWICE, _FEWEST_LANES, _FEWEST_SHARED_WEIGHTS = 150, 8, 256
 
 
 class Translation(NamedTuple):
@@ -70,21 +71,21 @@ def translations(region: Region, body: Body, strict: bool) -> Iterator[Translati
     """The kernel with its lanes apart, and as one lane unless that has nothing to gain."""
     if (lanes := Lanes(body)).axes:
         yield translate(region, body, lanes, strict)
-        computed = (node for node in every_node(body.nodes) if kind_of(node) is not Kind.VIEW)
-        arrays = (var for node in computed for var in node.outvars if isinstance(node, Eqn))
-        whole = math.prod(axis.extent for axis in lanes.axes)
-        if all(
-            size_of(var) in (1, whole) and math.prod(lanes.own_shape(var)) == 1 for var in arrays
-        ):
-            return
-        nodes = list(every_node(body.nodes))
-        factors = (x for node in nodes if kind_of(node) is Kind.PRODUCT for x in node.invars)
-        shares_weights = any(
-            size_of(x) >= _FEWEST_SHARED_WEIGHTS and not any(lanes.of(x)) for x in factors
-        )
-        if len(nodes) > _MOST_NODES_TRIED_TWICE and not shares_weights:
-            return
-    yield translate(region, body, Lanes(body, at_most_one=True), strict)
+    if not lanes.axes or _may_be_better_as_one(list(every_node(body.nodes)), lanes):
+        yield translate(region, body, Lanes(body, at_most_one=True), strict)
+
+
+def _may_be_better_as_one(nodes: Sequence[Node], lanes: Lanes) -> bool:
+    """Not if lanes hold only scalars. A large body is translated again only for a reason."""
+    whole = math.prod(axis.extent for axis in lanes.axes)
+    computed = (n for n in nodes if isinstance(n, Eqn) and kind_of(n) is not Kind.VIEW)
+    arrays = (var for node in computed for var in node.outvars)
+    if all(size_of(var) in (1, whole) and math.prod(lanes.own_shape(var)) == 1 for var in arrays):
+        return False
+    if len(nodes) <= _MOST_NODES_TRIED_TWICE or whole < _FEWEST_LANES or lanes.repeats_work:
+        return True
+    factors = (x for node in nodes if kind_of(node) is Kind.PRODUCT for x in node.invars)
+    return any(size_of(x) >= _FEWEST_SHARED_WEIGHTS and not any(lanes.of(x)) for x in factors)
 
 
 class _Translator:

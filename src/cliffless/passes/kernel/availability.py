@@ -30,6 +30,8 @@ def check_may_be_a_kernel(loop: Eqn, context: Context) -> None:
     check_kernels_can_run(context)
     if context.partitioned:
         raise Declined("sharding", "the program is sharded, and a kernel would gather it")
+    if not loop.outvars:
+        raise Declined("effect", "the steps have nothing but side effects")
     if loop.params.get("length", FEWEST_STEPS) < FEWEST_STEPS:
         raise Declined("too_small", f"the loop has fewer than {FEWEST_STEPS} steps")
 
