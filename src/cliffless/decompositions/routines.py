@@ -171,6 +171,8 @@ FUNCTIONS: dict[str, Callable[..., list[jax.Array]]] = {
 
 def applies_to(eqn: Eqn) -> bool:
     """Whether it has a function here, and asks for nothing but the default algorithm."""
+    if not all(map(size_of, eqn.invars)):
+        return False
     if (name := eqn.primitive.name) in ORDERING:
         compared = eqn.invars[: eqn.params.get("num_keys", 1)]
         return all(has_keys(name, aval_of(x).dtype) and size_of(x) < 2**31 for x in compared)

@@ -21,7 +21,7 @@ from cliffless.compat.jaxprs import (
     Var,
     aval_of,
 )
-from cliffless.compat.kernel_call import kernel_call_p
+from cliffless.compat.kernel_call import kernel_call_p, routine_p
 from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
 from cliffless.jaxpr.ops import MATHS, Kind, op_of, work_of
 from cliffless.jaxpr.primitives import sides_of
@@ -241,7 +241,7 @@ def _work(eqn: Eqn, machine: Machine) -> Iterator[tuple[str, float]]:
         )
     elif eqn.primitive is kernel_call_p:
         yield "xla library call", 1
-    elif op.kind in (Kind.LINEAR_ALGEBRA, Kind.PRODUCT):
+    elif op.kind in (Kind.LINEAR_ALGEBRA, Kind.PRODUCT) or eqn.primitive is routine_p:
         yield "xla library call", 1
         yield "xla matrix", (count := math.prod(shape_of(eqn.invars[0])[:-2]))
         yield "xla column", count * min(shape_of(eqn.invars[0])[-2:], default=0)

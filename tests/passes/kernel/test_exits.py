@@ -1,5 +1,7 @@
 """Callbacks in rare branches of a kernel: Equinox's errors, prints and calls that return."""
 
+from unittest import mock
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from jax._src.dispatch import runtime_tokens
 from jax.experimental import io_callback
 
 import cliffless
+from cliffless.passes.kernel import cpu
 
 X = normal(30, 4)
 
@@ -84,6 +87,18 @@ def test_a_check_that_all_members_share_leaves_them_lanes():
 
     assert "300 lanes" in fires(CPU[1], fn, normal(300), 9999).applied("kernel")[0].detail
     assert fails_like_stock(fn, normal(300), 70) == "too late"
+
+
+def test_a_check_on_a_carry_that_no_step_reads():
+    def fn(xs):
+        def step(_, x):
+            return eqx.error_if(total := jnp.exp(x).sum(), total > 999, "it blew up"), None
+
+        return lax.scan(step, 0.0, xs)[0]
+
+    xs = np.zeros((9, 40), np.float32)
+    xs[3] = 9
+    assert fails_like_stock(fn, xs) == "it blew up"
 
 
 def test_a_filtered_jit_gives_equinoxs_own_error():
@@ -172,3 +187,18 @@ def test_the_result_is_still_right_after_an_error():
     fn = cliffless.jit(guarded)
     message_of(fn, abs(X), 5.0)
     assert_same(fn(X, 1e6), guarded(X, 1e6))
+
+
+def test_a_kernel_with_ordered_effects_inside_a_loop_of_xlas(capsys):
+    def inner(i, x):
+        lax.cond(i == 5, lambda: jax.debug.print("{}", x, ordered=True), lambda: None)
+        return x + 1
+
+    def outer(_, x):
+        jax.debug.print("round", ordered=True)
+        return lax.fori_loop(0, 10, inner, x)
+
+    with forced(CPU[0]), mock.patch.object(cpu, "_SECONDS_IN_A_LOOP", 0):
+        assert check(lambda x: lax.fori_loop(0, 9, outer, x), 0).applied("kernel")
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "".join(f"round\n{10 * i + 5}\n" for i in range(9)) * 2

@@ -188,3 +188,18 @@ def test_a_long_running_product():
         outcome = check(lambda xs: lax.map(jnp.cumprod, xs), xs := 1 + normal(8, 300, 2) / 99)
     assert outcome.applied("kernel")
     assert_same(outcome.compiled(xs)[0], jnp.cumprod(xs[0]))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_each_shard_calls_routines_for_its_own_members(kind):
+    def fn(a):
+        def step(_, a):
+            sizes = abs(jnp.linalg.qr(a)[1]).sum(-1) + jnp.linalg.eigvalsh(a)
+            return a + lax.optimization_barrier(sizes)[..., None] / 99
+
+        return lax.fori_loop(0, 9, step, a)
+
+    mesh = jax.make_mesh((2,), ("members",), axis_types=(kind,))
+    a = jax.device_put(normal(8, 5, 5), jax.NamedSharding(mesh, jax.P("members")))
+    with jax.set_mesh(mesh):
+        assert "2 shards" in fires(CPU[0], fn, a).applied("kernel")[0].detail

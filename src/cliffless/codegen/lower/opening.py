@@ -17,10 +17,10 @@ from cliffless.codegen.region import Region
 from cliffless.codegen.unrolling import short_axis
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var, aval_of
-from cliffless.compat.kernel_call import callback_index, routine_p
+from cliffless.compat.kernel_call import callback_index
 from cliffless.compat.lowerings import always_raises
 from cliffless.compat.tags import Tag
-from cliffless.decompositions import restatements
+from cliffless.decompositions import restatements, routines
 from cliffless.decompositions.expansions import expansion
 from cliffless.jaxpr.atoms import identity_of, literal_value, shape_of
 from cliffless.jaxpr.context import Context
@@ -121,7 +121,8 @@ class _Opener:
 
     def _call(self, eqn: Eqn) -> Call:
         if op_of(eqn).kind is not Kind.CALLBACK:
-            return Call(eqn, self._restated[-1] if eqn.primitive is routine_p else eqn)
+            # A shard's loop is traced from an opened one, so it holds routines of its own.
+            return Call(eqn, next(filter(routines.applies_to, self._restated[-1:]), eqn))
         is_too_late = any(isinstance(node, Call) and node.is_fatal for node in self.nodes)
         return Call(eqn, eqn, callback_index(eqn), is_too_late or always_raises(eqn))
 

@@ -1,9 +1,11 @@
 """Computing a carry that no step reads only at the last step, as a sampler's log density."""
 
+import itertools
+
 import numpy as np
 from jax import lax
 
-from cliffless.codegen.lower.program import Body, Branching, Loop, kind_of
+from cliffless.codegen.lower.program import Body, Branching, Call, Loop, every_node, kind_of
 from cliffless.compat.jaxprs import Eqn, Var, index_literal
 from cliffless.jaxpr.atoms import size_of
 from cliffless.jaxpr.build import Builder
@@ -19,7 +21,9 @@ def sink_unread_carries(scan: Loop) -> None:
     if scan.test is not None or not unread or not 1 < scan.length < 2**31:
         return
     always = live_eqns(body.nodes, [x for i, x in enumerate(body.results) if i not in unread])
-    at_last = [node for node in body.nodes if node not in set(always)]
+    at_last = list(itertools.filterfalse(set(always).__contains__, body.nodes))
+    if any(isinstance(node, Call) and node.index for node in every_node(at_last)):
+        return  # a callback may raise at any step
     sums = (
         n for n in at_last if isinstance(n, Eqn) and kind_of(n) in (Kind.REDUCTION, Kind.PRODUCT)
     )
