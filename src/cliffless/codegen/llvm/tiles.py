@@ -9,7 +9,7 @@ from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
 from cliffless.codegen.llvm.vectors import power_of_two
 from cliffless.perf.effort import VECTOR_BYTES, vector_cycles
 
-_VECTORS_PER_TILE, _VECTORS_PER_SUM_TILE = 4, 8
+_VECTORS_PER_TILE, _VECTORS_PER_SUM_TILE = 2, 8
 _VECTORS_PER_ROW = {32: 12, 64: 24}  # by their bytes: three quarters of the registers
 _MOST_COPIES, _CODE_BUDGET = 16, 120  # the budget is in cycles, a proxy for LLVM's compile time
 _LIBRARY_CYCLES = 45
