@@ -16,7 +16,7 @@ from cliffless.jaxpr.walk import subjaxprs
 CYCLE_SECONDS = 0.35e-9
 VECTOR_BYTES = 32  # the widest that XLA uses
 
-_SIMPLE = OPS["add"]
+_SIMPLE, _DIVISION_AS_FLOATS = OPS["add"], 12
 _FUSIBLE = ELEMENTWISE | VIEWS | {"iota", "dynamic_slice"}
 
 
@@ -24,8 +24,8 @@ def vector_cycles(name: str, dtype: np.dtype) -> float:
     """The throughput cost of one operation on one vector register."""
     if name not in MATHS:
         return 0 if name in VIEWS or name in IDENTITIES else _SIMPLE.cycles
-    if name == "div" and dtype.kind in "iu":  # no vector instruction, like `rem`
-        name = "rem"
+    if name in ("div", "rem") and dtype.kind in "iu":  # as floats, if those have the bits
+        return _DIVISION_AS_FLOATS if dtype.itemsize <= 4 else 1.5 * OPS["rem"].cycles
     return OPS[name].cycles * (1.5 if dtype.itemsize == 8 else 1)
 
 

@@ -63,10 +63,11 @@ def test_members_call_lapack_on_threads_but_not_for_large_matrices():
         return lax.fori_loop(0, 40, lambda _, a: a + jnp.linalg.eigvalsh(a) / 99, a)
 
     for side, is_threaded in ((6, True), (70, False)):
-        with whatever_xla_takes():
+        with whatever_xla_takes(), forced(CPU[0]):
             (finding,) = explained(jax.vmap(fn), normal(40, side, side)).applied("kernel")
         assert ("thread pool" in finding.detail) == is_threaded
-    assert check(jax.vmap(fn), normal(40, 6, 6) + 9 * np.diag(np.arange(6.0))).applied("kernel")
+    with whatever_xla_takes():
+        fires(CPU[0], jax.vmap(fn), normal(40, 6, 6) + 9 * np.diag(np.arange(6.0)))
 
 
 def test_the_gradient_through_factorisations(x64):

@@ -109,7 +109,11 @@ class Schedule:
     @property
     def usage(self) -> Usage:
         work = self.load.usage * (self.groups * self.stall / self.speed_up)
-        return work + {"wake": self.speed_up > 1}
+        # XLA's handlers share a batch among threads too, and their library has locks.
+        handlers = {
+            name: n * self.groups for name, n in self.load.usage.items() if name.startswith("xla")
+        }
+        return Usage(work | handlers) + {"wake": self.speed_up > 1}
 
     @property
     def compile_seconds(self) -> float:

@@ -88,9 +88,6 @@ class Memory:
     def stage(self) -> Iterator[StageWriter]:
         writer = StageWriter(self)
         yield writer
-        self._add(writer)
-
-    def _add(self, writer: StageWriter) -> None:
         stage = writer.finish()
         if all(axis.extent for axis in stage.axes):
             self.statements.append(without_short_axis(stage))
@@ -122,16 +119,17 @@ class Memory:
             return
         writer = StageWriter(self)
         index = writer.over(atom)
-        item, written = writer.evaluate(atom, index), place.addresses(index)
-        if any(
-            isinstance(s, ir.Load) and s.buffer is place.buffer and s.address not in written
-            for s in writer.statements
-        ):  # one position would read what another has written
+        writer.store(place, index, writer.evaluate(atom, index))
+        stage = without_short_axis(writer.finish())
+        own = [
+            s for s in stage.body if isinstance(s, ir.Load | ir.Store) and s.buffer is place.buffer
+        ]
+        written = {each.address for each in own if isinstance(each, ir.Store)}
+        if written.issuperset(each.address for each in own):
+            self.statements.append(stage)
+        else:  # one position would read what another has written
             self.save(atom)
             self.write(place, atom)
-        else:
-            writer.store(place, index, item)
-            self._add(writer)
 
     def write_all(self, assignments: Iterable[tuple[Place, Atom]]) -> None:
         """Writes the arrays as if every one were read before any is written."""
