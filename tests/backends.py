@@ -31,7 +31,8 @@ if TESTS_ON not in ("emulator", "device", "rehearsal", "assembler"):
     raise pytest.UsageError(f"GPU_TESTS_ON cannot be {TESTS_ON!r}: see {__file__}")
 RUNS, IS_EMULATED = TESTS_ON != "assembler", TESTS_ON in ("emulator", "rehearsal")
 
-CPU = ["cpu, vectors along arrays", "cpu, vectors along lanes"] * (TESTS_ON == "emulator")
+ALONG_ARRAYS, ALONG_LANES = "cpu, vectors along arrays", "cpu, vectors along lanes"
+CPU = [ALONG_ARRAYS, ALONG_LANES] * (TESTS_ON == "emulator")
 GPU = ["gpu, threads", "gpu, blocks"] * (sys.platform == "linux" or not IS_EMULATED)
 
 on_each_backend = pytest.mark.parametrize("backend", CPU + GPU)

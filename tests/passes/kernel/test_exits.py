@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import CPU, as_gpu, fires, forced, needs_gpu_backend
+from backends import ALONG_ARRAYS, ALONG_LANES, as_gpu, fires, forced, needs_gpu_backend
 from helpers import assert_same, check, explained, normal
 from jax import lax
 from jax._src.dispatch import runtime_tokens
@@ -41,7 +41,7 @@ def message_of(fn, *args):
 
 
 def fails_like_stock(fn, *args):
-    with forced(CPU[1]):
+    with forced(ALONG_LANES):
         assert explained(fn, *args).applied("kernel")
         ours = message_of(cliffless.jit(fn), *args)
     assert ours == message_of(jax.jit(fn), *args)
@@ -54,7 +54,7 @@ def fails_like_stock(fn, *args):
     ids=["plain", "grad", "vmap"],
 )
 def test_checks_that_pass(fn):
-    fires(CPU[0], fn, normal(30, 3, 4), 1e6)
+    fires(ALONG_ARRAYS, fn, normal(30, 3, 4), 1e6)
 
 
 @pytest.mark.parametrize(("sign", "message"), [(1, "the first grew"), (-1, "the second shrank")])
@@ -85,7 +85,7 @@ def test_a_check_that_all_members_share_leaves_them_lanes():
 
         return lax.fori_loop(0, 5000, step, x)
 
-    assert "300 lanes" in fires(CPU[1], fn, normal(300), 9999).applied("kernel")[0].detail
+    assert "300 lanes" in fires(ALONG_LANES, fn, normal(300), 9999).applied("kernel")[0].detail
     assert fails_like_stock(fn, normal(300), 70) == "too late"
 
 
@@ -127,7 +127,7 @@ def test_effects_happen_as_often_and_in_order(ordered):
             note(-2, x)
 
     x = np.arange(600, dtype=np.int32).reshape(200, 3)
-    fires(CPU[1], fn, x)
+    fires(ALONG_LANES, fn, x)
     jax.effects_barrier()
     assert len(seen) == 2 * (4 + 2 * ordered)
     assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
@@ -138,7 +138,7 @@ def test_a_print(capsys):
         lax.cond(i == 11, lambda: jax.debug.print("at {}: {}", i, x), lambda: None)
         return x + 2
 
-    fires(CPU[0], lambda x: lax.fori_loop(0, 20, step, x), 1)
+    fires(ALONG_ARRAYS, lambda x: lax.fori_loop(0, 20, step, x), 1)
     jax.effects_barrier()
     assert capsys.readouterr().out == "at 11: 23\n" * 2
 
@@ -152,7 +152,9 @@ def test_a_callback_that_returns(call, dtype):
     def step(h, i):
         return (lax.cond(i % 5 == 0, turned, lambda h: h[:, ::-1], h),) * 2
 
-    fires(CPU[1], lambda h: lax.scan(step, h, jnp.arange(12)), (9 * normal(20, 3)).astype(dtype))
+    fires(
+        ALONG_LANES, lambda h: lax.scan(step, h, jnp.arange(12)), (9 * normal(20, 3)).astype(dtype)
+    )
 
 
 def test_each_device_calls_back_inside_shard_map():
@@ -164,7 +166,7 @@ def test_each_device_calls_back_inside_shard_map():
         out_specs=jax.P("x"),
         check_vma=False,
     )
-    fires(CPU[0], fn, X / 99)
+    fires(ALONG_ARRAYS, fn, X / 99)
     assert fails_like_stock(fn, abs(X)) == "the first grew"
 
 
@@ -198,7 +200,7 @@ def test_a_kernel_with_ordered_effects_inside_a_loop_of_xlas(capsys):
         jax.debug.print("round", ordered=True)
         return lax.fori_loop(0, 10, inner, x)
 
-    with forced(CPU[0]), mock.patch.object(cpu, "_SECONDS_IN_A_LOOP", 0):
+    with forced(ALONG_ARRAYS), mock.patch.object(cpu, "_SECONDS_IN_A_LOOP", 0):
         assert check(lambda x: lax.fori_loop(0, 9, outer, x), 0).applied("kernel")
     jax.effects_barrier()
     assert capsys.readouterr().out == "".join(f"round\n{10 * i + 5}\n" for i in range(9)) * 2

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import CPU, fires, on_each_backend, on_the_host
+from backends import ALONG_ARRAYS, ALONG_LANES, fires, on_each_backend, on_the_host
 from helpers import explained, normal
 from hypothesis import given
 from hypothesis import strategies as st
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.on_device
 def kernel_of(fn, *args, **options):
     """The CPU kernel's statements, once its results have been checked."""
     with mock.patch.object(cpu, "routine_of", side_effect=emitter.routine_of) as spy:
-        fires(CPU[0], fn, *args, **options)
+        fires(ALONG_ARRAYS, fn, *args, **options)
     return list(ir.walk(spy.call_args.args[0].kernel.body))
 
 
@@ -75,7 +75,7 @@ def test_remainders_are_exact(dtype, x64):
     ).astype(dtype)
     for shape in ((8, -1), (-1,)):
         rows = x.reshape(shape), y.reshape(shape)
-        fires(CPU[1], partial(lax.map, lambda r: (lax.rem(*r), r[0] % 4.6)), rows, exact=True)
+        fires(ALONG_LANES, partial(lax.map, lambda r: (lax.rem(*r), r[0] % 4.6)), rows, exact=True)
 
 
 @on_the_host
@@ -86,7 +86,7 @@ def test_integer_divisions_in_vectors(dtype):
         [info.min, info.min + 1, info.max, info.max - 1, 0, 1, 3, info.max // 3], dtype
     )
     x, y = np.meshgrid(edges, np.concatenate([edges, ~edges]), indexing="ij")
-    fires(CPU[1], partial(lax.map, lambda r: (lax.div(*r), lax.rem(*r))), (x, y))
+    fires(ALONG_LANES, partial(lax.map, lambda r: (lax.div(*r), lax.rem(*r))), (x, y))
 
 
 @on_each_backend
@@ -105,7 +105,9 @@ def test_lookups_in_a_small_table(entries, dtype, x64):
     def fn(table, rows):
         return lax.scan(lambda own, i: (own[::-1] * 2, own[i] - table[i + 1]), table, rows)
 
-    fires(CPU[0], fn, (9 * normal(entries)).astype(dtype), (9 * normal(8, 70)).astype(np.int32))
+    fires(
+        ALONG_ARRAYS, fn, (9 * normal(entries)).astype(dtype), (9 * normal(8, 70)).astype(np.int32)
+    )
 
 
 @on_the_host
@@ -146,7 +148,7 @@ def test_random_bodies_on_coordinates(steps, shape, members):
         return lax.scan(step, x, length=8)
 
     x = (9 * normal(*[members] * bool(members), *shape)).astype(np.int32)
-    fires(CPU[0], jax.vmap(fn) if members else fn, x)
+    fires(ALONG_ARRAYS, jax.vmap(fn) if members else fn, x)
 
 
 @on_each_backend
@@ -185,7 +187,7 @@ def test_nested_loops_over_entries_become_one_stage():
     fn, args = routines.entry_by_entry(20)
     stages = [each for each in kernel_of(fn, *args) if isinstance(each, ir.Stage)]
     assert any(len(s.axes) == 2 and any(isinstance(x, ir.Loop) for x in s.body) for s in stages)
-    fires(CPU[0], jax.grad(lambda *args: fn(*args).sum(), 1), *args)
+    fires(ALONG_ARRAYS, jax.grad(lambda *args: fn(*args).sum(), 1), *args)
 
 
 @on_the_host
@@ -223,7 +225,7 @@ def test_random_loops_over_entries(written, read, reads_itself, update, is_trian
 
         return lax.fori_loop(0, 9, row, table)
 
-    fires(CPU[0], fn, *(9 * normal(2, 20, 17)).astype(np.int32))
+    fires(ALONG_ARRAYS, fn, *(9 * normal(2, 20, 17)).astype(np.int32))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import CPU, fires, forced, whatever_xla_takes
+from backends import ALONG_ARRAYS, CPU, fires, forced, whatever_xla_takes
 from helpers import assert_same, check, explained, normal
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +14,7 @@ from jax.lax import linalg
 from cliffless.codegen.cpu import host
 
 
-def mapped(step, *sequences, backend=CPU[0], **options):
+def mapped(step, *sequences, backend=ALONG_ARRAYS, **options):
     outcome = fires(
         backend, lambda *rows: lax.map(lambda row: step(*row), rows), *sequences, **options
     )
@@ -63,11 +63,11 @@ def test_members_call_lapack_on_threads_but_not_for_large_matrices():
         return lax.fori_loop(0, 40, lambda _, a: a + jnp.linalg.eigvalsh(a) / 99, a)
 
     for side, is_threaded in ((6, True), (70, False)):
-        with whatever_xla_takes(), forced(CPU[0]):
+        with whatever_xla_takes(), forced(ALONG_ARRAYS):
             (finding,) = explained(jax.vmap(fn), normal(40, side, side)).applied("kernel")
         assert ("thread pool" in finding.detail) == is_threaded
     with whatever_xla_takes():
-        fires(CPU[0], jax.vmap(fn), normal(40, 6, 6) + 9 * np.diag(np.arange(6.0)))
+        fires(ALONG_ARRAYS, jax.vmap(fn), normal(40, 6, 6) + 9 * np.diag(np.arange(6.0)))
 
 
 def test_the_gradient_through_factorisations(x64):
@@ -83,7 +83,7 @@ def test_the_gradient_through_factorisations(x64):
 
         return lax.scan(step, 0.0, a)[0]
 
-    fires(CPU[0], jax.grad(loss), matrices(13, 13, dtype=np.float64))
+    fires(ALONG_ARRAYS, jax.grad(loss), matrices(13, 13, dtype=np.float64))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (4, 4), (3, 7), (40, 4), (2, 9, 5)])
@@ -158,7 +158,7 @@ def test_a_sort_under_grad_and_vmap():
     def loss(h, xs):
         return lax.scan(lambda h, x: (jnp.sort(h - x) / 2, None), h, xs)[0][::3].sum()
 
-    fires(CPU[0], jax.vmap(jax.grad(loss), (0, None)), normal(3, 40), normal(9, 40))
+    fires(ALONG_ARRAYS, jax.vmap(jax.grad(loss), (0, None)), normal(3, 40), normal(9, 40))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_kernel_calls_a_selection(select):
     def fn(x):
         return lax.fori_loop(0, 9, lambda _, x: x[::-1] - select(x).sum() / 8, x)
 
-    assert fires(CPU[0], fn, normal(5001)).applied("select")
+    assert fires(ALONG_ARRAYS, fn, normal(5001)).applied("select")
 
 
 @pytest.mark.parametrize("length", [257, 1000, 70_001])
@@ -179,13 +179,13 @@ def test_a_long_running_total_is_as_accurate_as_stocks(length, reverse):
 
     xs = np.random.default_rng(0).random((8, 2, length), np.float32)
     exact = np.cumsum(xs[..., :: -1 if reverse else 1], -1, float)[..., :: -1 if reverse else 1]
-    ours, stock = fires(CPU[0], fn, xs).compiled(xs), jax.jit(fn)(xs)
+    ours, stock = fires(ALONG_ARRAYS, fn, xs).compiled(xs), jax.jit(fn)(xs)
     for got, want, truth in zip(ours, stock, (exact, *[exact.max(-1)] * 2), strict=True):
         assert abs(got / truth - 1).max() <= max(2 * abs(want / truth - 1).max(), 2.5e-7)
 
 
 def test_a_long_running_product():
-    with forced(CPU[0]):
+    with forced(ALONG_ARRAYS):
         outcome = check(lambda xs: lax.map(jnp.cumprod, xs), xs := 1 + normal(8, 300, 2) / 99)
     assert outcome.applied("kernel")
     assert_same(outcome.compiled(xs)[0], jnp.cumprod(xs[0]))
@@ -195,7 +195,7 @@ def test_a_long_running_product():
 def test_each_shard_calls_routines_for_its_own_members(kind):
     def fn(a):
         def step(_, a):
-            sizes = abs(jnp.linalg.qr(a)[1]).sum(-1) + jnp.linalg.eigvalsh(a)
+            sizes = abs(jnp.linalg.qr(a, "raw")[0]).sum(-1) + jnp.linalg.eigvalsh(a)
             return a + lax.optimization_barrier(sizes)[..., None] / 99
 
         return lax.fori_loop(0, 9, step, a)
@@ -203,4 +203,4 @@ def test_each_shard_calls_routines_for_its_own_members(kind):
     mesh = jax.make_mesh((2,), ("members",), axis_types=(kind,))
     a = jax.device_put(normal(8, 5, 5), jax.NamedSharding(mesh, jax.P("members")))
     with jax.set_mesh(mesh):
-        assert "2 shards" in fires(CPU[0], fn, a).applied("kernel")[0].detail
+        assert "2 shards" in fires(ALONG_ARRAYS, fn, a).applied("kernel")[0].detail

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import CPU, fires
+from backends import ALONG_LANES, CPU, fires
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
@@ -19,7 +19,7 @@ def collatz(n):
     return jnp.where(n % 2, 3 * n + 1, n // 2)
 
 
-def lanes_of(fn, *args, backend=CPU[1]):
+def lanes_of(fn, *args, backend=ALONG_LANES):
     (detail,) = {finding.detail for finding in fires(backend, fn, *args).applied("kernel")}
     return int(detail.split(" over ")[1].split()[0])
 
@@ -151,7 +151,7 @@ def test_the_gradient():
             lambda x: x > 1, lambda x: x * 0.7, x, max_steps=16, kind="checkpointed"
         )
 
-    fires(CPU[1], jax.vmap(jax.grad(loss)), X.astype(np.float32))
+    fires(ALONG_LANES, jax.vmap(jax.grad(loss)), X.astype(np.float32))
 
 
 def test_rounds_are_no_loop_of_their_own_in_the_cost():

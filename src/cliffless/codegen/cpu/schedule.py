@@ -176,7 +176,9 @@ def schedules(kernel: ir.Kernel, machine: Machine) -> Iterator[Schedule]:
     diverges = any(isinstance(each, ir.While) and each.flag.lanes for each in ir.walk(kernel.body))
     is_light = single.code_size <= _MOST_LIGHT_CODE
     registers = 2 ** max(0, is_light + (single.code_size <= _MOST_DOUBLED_CODE) - diverges)
-    registers = min(registers, power_of_two(lane.extent // (_FEWEST_WIDE_GROUPS * 2 * full) + 1))
+    if not is_light or lane.extent % (registers * full):  # a remainder would need code of its own
+        groups = lane.extent // (_FEWEST_WIDE_GROUPS * 2 * full)
+        registers = min(registers, power_of_two(groups + 1))
     yield replace(
         single, group=Group(machine.vector_bytes, lane, min(registers * full, lane.extent))
     )

@@ -1,7 +1,7 @@
 """Whether a loop becomes a CPU kernel, and which.
 
 Preconditions, beyond those of `availability`:
-1. Each primitive and type in the body has a rule, or an expansion into those that do (`opening`).
+1. Each primitive and type in the body has a rule, a routine, or a stand-in that has (`support`).
 2. No matrix product is so large that only XLA's library does it well.
 3. Some schedule is expected to be no worse than XLA's loop (`choose`).
 """

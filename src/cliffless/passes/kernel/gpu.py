@@ -1,7 +1,7 @@
 """Whether a loop becomes a GPU kernel, and which.
 
 Preconditions, beyond those of `availability`:
-1. Each primitive and type in the body has a rule, or an expansion into those that do (`opening`).
+1. Each primitive and type in the body has a rule, or an expansion into those that do (`support`).
 2. A layout fits the device's registers, shared memory and grid, and needs little more memory.
 3. It is expected to take clearly less time than XLA's launches (`choose`). If a sum over
    the batch is what slows it, that sum may get a kernel of its own (`fission`).
