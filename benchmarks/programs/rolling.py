@@ -200,7 +200,7 @@ PROGRAMS = [
         "unrolled_pallas_indrnn",
         partial(pallas_indrnn, interpret=True),
         lambda: recurrence_args(200, 128),
-        ("reroll",),
+        BOTH,
         indrnn_numpy,
         sooner(5),
     ),
