@@ -89,3 +89,11 @@ def inline(
             eqns.append(rewired(eqn, renamed(eqn.invars), fresh))
         names.update(zip(eqn.outvars, results, strict=True))
     return renamed(jaxpr.outvars)
+
+
+def inlined_in_place_of(eqn: Eqn, body: Jaxpr) -> list[Eqn]:
+    """The body's equations, reading the operands of `eqn` and defining its results."""
+    out = Builder(eqn)
+    for var, result in zip(eqn.outvars, inline(body, eqn.invars, out.eqns), strict=True):
+        out.define(var, result)
+    return out.eqns

@@ -14,7 +14,7 @@ from cliffless.compat.jaxprs import (
     with_replaced,
     without_dead_code,
 )
-from cliffless.jaxpr.build import Builder, inline
+from cliffless.jaxpr.build import inlined_in_place_of
 from cliffless.jaxpr.calls import flatten
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Finding
@@ -51,9 +51,7 @@ def _open_each(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
 def _plain(eqn: Eqn) -> list[Eqn]:
     if (body := implementation(eqn)) is None:
         return [eqn]
-    out = Builder(eqn)
-    for var, result in zip(eqn.outvars, inline(body, eqn.invars, out.eqns), strict=True):
-        out.define(var, result)
-    for inner in out.eqns:
+    eqns = inlined_in_place_of(eqn, body)
+    for inner in eqns:
         inner.source_info = eqn.source_info
-    return [each for inner in out.eqns for each in _plain(inner)]
+    return [each for inner in eqns for each in _plain(inner)]

@@ -6,7 +6,7 @@ from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.compat.lowerings import interpreter_of
 from cliffless.counting.model.control import holds
 from cliffless.counting.model.reader import estimate_of, mark_of
-from cliffless.jaxpr.build import Builder, inline
+from cliffless.jaxpr.build import inlined_in_place_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import producers
 from cliffless.jaxpr.ops import Kind, named
@@ -35,20 +35,12 @@ def _as_a_jit(call: Eqn) -> Eqn:
         plain = jaxprs.trace(interpreter_of(call), call.invars)
     values = Values(producers(plain.eqns), jaxprs.constants_of(plain))
     grids = (as_a_scan(eqn, values) for eqn in plain.eqns)
+    # The interpreter writes a loop even for a call without a grid.
     once = {
-        old: _one_step(new)
+        old: inlined_in_place_of(new, new.params["jaxpr"])
         for old, new in zip(plain.eqns, grids, strict=True)
         if new is not old and new.params["length"] == 1
     }
     plain = jaxprs.without_dead_code(jaxprs.with_replaced(plain, once))
     jit = call_equation("pallas_call", plain, call.invars, call.outvars)
     return jit.replace(source_info=call.source_info, ctx=call.ctx)
-
-
-def _one_step(grid: Eqn) -> list[Eqn]:
-    """The interpreter writes a loop even for a call without a grid."""
-    out = Builder(grid)
-    results = inline(grid.params["jaxpr"], grid.invars, out.eqns)
-    for var, result in zip(grid.outvars, results, strict=True):
-        out.define(var, result)
-    return out.eqns
