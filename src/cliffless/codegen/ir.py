@@ -118,6 +118,11 @@ class Affine:
         low, high = (sum(side(0, span) for span in spans) for side in (min, max))
         return self.offset + low, self.offset + high
 
+    def is_within(self, size: int) -> bool:
+        """Whether it is sure to lie in `range(size)`."""
+        least, most = self.bounds()
+        return least >= 0 and most < size and all(isinstance(s, Axis) for s, _ in self.terms)
+
     def factor(self, symbol: Axis | Value) -> int:
         return dict(self.terms).get(symbol, 0)
 
@@ -139,10 +144,13 @@ class Position:
 
 @dataclass(frozen=True)
 class Load:
+    """Reads one element. Where a `guard` is false, it touches no memory and gives any value."""
+
     result: Value
     buffer: Buffer
     address: Affine
     part: Affine = Affine()
+    guard: Operand | None = None
 
 
 @dataclass(frozen=True)
@@ -210,6 +218,7 @@ class While:
     test: tuple["Statement", ...]
     flag: Buffer
     body: tuple["Statement", ...]
+    usual_trips: int = ASSUMED_TRIPS
 
 
 @dataclass(frozen=True, eq=False)
@@ -261,13 +270,19 @@ Statement: TypeAlias = (
 
 @dataclass(frozen=True)
 class Kernel:
-    """A body for each lane. `in_place` maps an input to the output that may share its memory."""
+    """A body for each lane.
+
+    Attributes:
+        in_place: For an input, the output that may share its memory.
+        is_repeatable: A lane may be run twice, even at once: it only ever writes its final results.
+    """
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     lanes: tuple[Axis, ...]
     body: tuple[Statement, ...]
     in_place: dict[Buffer, Buffer]
+    is_repeatable: bool = False
 
     @property
     def aliases(self) -> dict[int, int]:
@@ -309,7 +324,7 @@ def usual_runs(statement: Statement) -> float:
     """How often each of its bodies is taken to run, where that is not known."""
     if isinstance(statement, Loop):
         return statement.counter.extent
-    return 1 / len(statement.branches) if isinstance(statement, Switch) else ASSUMED_TRIPS
+    return statement.usual_trips if isinstance(statement, While) else 1 / len(bodies_of(statement))
 
 
 def calls_in(body: Sequence[Statement]) -> list[Call]:
@@ -345,8 +360,9 @@ def symbols_read(statement: Statement) -> list[Value | Axis]:
         read = [symbol for symbol, _ in statement.address.terms]
         if not isinstance(statement, Position):
             read += [symbol for symbol, _ in statement.part.terms]
+            read += filter(None, [statement.guard])
         if isinstance(statement, Store):
-            read += filter(None, (statement.value, statement.guard))
+            read.append(statement.value)
     return [symbol for symbol in read if not isinstance(symbol, Constant)]
 
 

@@ -50,6 +50,7 @@ class Region:
         separate: Sequences that are read from their rows, so that they need not be stacked.
         reusable: Operands whose memory nothing else needs.
         ramps: The first value and the step of each sequence that is an `arange`.
+        transposed: Matrices that are read from their transposes.
     """
 
     makers: Mapping[Var, Eqn]
@@ -57,6 +58,7 @@ class Region:
     separate: Mapping[Var, Sequence[Atom]] = field(default_factory=dict)
     reusable: frozenset[Var] = frozenset()
     ramps: Mapping[Hashable, tuple[int, int]] = field(default_factory=dict)
+    transposed: Mapping[Var, Atom] = field(default_factory=dict)
 
     @classmethod
     def of(cls, eqns: Sequence[Eqn]) -> "Region":

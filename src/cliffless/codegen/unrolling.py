@@ -79,14 +79,16 @@ class _Unroller:
                 new = symbol if isinstance(symbol, ir.Axis) else self._read(symbol, at)
                 assert not isinstance(new, ir.Constant)
                 address += ir.Affine.of(new) * factor
-        if isinstance(each, ir.Store):
-            value, guard = self._read(each.value, at), each.guard and self._read(each.guard, at)
-            return replace(each, address=address, value=value, guard=guard)
-        return replace(each, address=address)
+        if isinstance(each, ir.Position):
+            return replace(each, address=address)
+        each = replace(each, address=address, guard=each.guard and self._read(each.guard, at))
+        return (
+            each if isinstance(each, ir.Load) else replace(each, value=self._read(each.value, at))
+        )
 
 
 def _meaning(each: ir.Compute | ir.Position | ir.Load) -> Hashable:
     if isinstance(each, ir.Compute):
         return each.op, each.result.dtype, *map(ir.identity_of, each.operands)
     place = each.address.offset, frozenset(each.address.terms)
-    return (each.buffer, each.part, place) if isinstance(each, ir.Load) else place
+    return (each.buffer, each.part, each.guard, place) if isinstance(each, ir.Load) else place

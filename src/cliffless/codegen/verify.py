@@ -78,7 +78,8 @@ class _Verifier:
             _require(set(buffer.lanes) <= set(kernel.lanes), "no such lanes", access)
         for address, size in ((access.address, buffer.size), (access.part, buffer.parts)):
             least, most = address.bounds()  # a computed index is clamped, and not negative
-            _require(least >= 0 and most < size, "out of bounds", access)
+            is_guarded = isinstance(access, ir.Load) and access.guard is not None
+            _require(is_guarded or (least >= 0 and most < size), "out of bounds", access)
         if isinstance(access, ir.Store):
             _require(buffer not in kernel.inputs, "writes an operand", access)
             self._written.add(buffer)

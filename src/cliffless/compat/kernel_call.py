@@ -111,6 +111,15 @@ fence_p = core.Primitive("cliffless_fence")
 fence_p.def_abstract_eval(lambda x: x)
 
 
+# Reads its operand at affine positions, and gives its second operand outside it. Only kernels lower it.
+strided_p = core.Primitive("cliffless_strided")
+strided_p.def_abstract_eval(
+    lambda x, _, *, shape, sources: x.update(
+        shape=shape, weak_type=False, sharding=x.sharding.update(spec=jax.sharding.PartitionSpec())
+    )
+)
+
+
 def name_as_written(eqn: Eqn) -> str:
     """Its primitive's name. For a kernel, that of the primitive that the user's code has."""
     return eqn.params["stands_for"] if eqn.primitive is kernel_call_p else eqn.primitive.name

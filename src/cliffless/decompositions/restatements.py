@@ -149,10 +149,13 @@ _ONLY_IF: dict[str, Callable[[Eqn], bool]] = {
 }
 
 
-def restated(eqn: Eqn) -> Jaxpr | None:
+def applies_to(eqn: Eqn) -> bool:
     name = eqn.primitive.name
-    applies = name in FUNCTIONS and (name not in _ONLY_IF or _ONLY_IF[name](eqn))
-    return jaxprs.restate(eqn, FUNCTIONS[name]) if applies else None
+    return name in FUNCTIONS and (name not in _ONLY_IF or _ONLY_IF[name](eqn))
+
+
+def restated(eqn: Eqn) -> Jaxpr | None:
+    return jaxprs.restate(eqn, FUNCTIONS[eqn.primitive.name]) if applies_to(eqn) else None
 
 
 def holding_finished_lanes(loop: Eqn) -> Jaxpr:

@@ -22,7 +22,6 @@ from cliffless.jaxpr.ops import ORDERING
 
 SORT = "sort"  # of each row of signed integers. It is generated with the kernel.
 
-_LARGEST_BLOCK = 64
 _DTYPES = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 _INT32 = np.dtype(np.int32)
 _INFO = (), _INT32
@@ -116,15 +115,8 @@ def _svd(a: jax.Array, *, full_matrices: bool, compute_uv: bool, **_: Any) -> li
     return _nan_unless(info == 0, *results[: 3 if compute_uv else 1])
 
 
-def spare_entries(count: int) -> int:
-    """What `SORT` needs: two copies in whole blocks, and room to look at one entry more."""
-    return 2 * (count + -count % _LARGEST_BLOCK) + 1
-
-
 def _ascending(rows: jax.Array) -> jax.Array:
-    count = rows.shape[-1]
-    results = [((count,), rows.dtype), ((spare_entries(count),), rows.dtype)]
-    return call(SORT, [rows], results, rows.ndim - 1)[0]
+    return call(SORT, [rows], [(rows.shape[-1:], rows.dtype)], rows.ndim - 1, {0: 0})[0]
 
 
 def _order(keys: Sequence[jax.Array]) -> jax.Array:

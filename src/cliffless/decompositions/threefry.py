@@ -44,7 +44,8 @@ def counters(*, shape: tuple[int, ...], **_: Any) -> list[jax.Array]:
     return [zeros, functools.reduce(lax.add, terms, zeros)]
 
 
-def _for_each(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+def for_each(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    """The function, mapped over so many leading axes."""
     return functools.reduce(lambda inner, _: jax.vmap(inner), range(rank), function)
 
 
@@ -53,20 +54,20 @@ def _as_keys(words: jax.Array) -> list[jax.Array]:
 
 
 def seed(seeds: jax.Array, **_: Any) -> list[jax.Array]:
-    return _as_keys(_for_each(generator.seed, seeds.ndim)(seeds))
+    return _as_keys(for_each(generator.seed, seeds.ndim)(seeds))
 
 
 def split(keys: jax.Array, *, shape: tuple[int, ...], **_: Any) -> list[jax.Array]:
-    each = _for_each(lambda key: generator.split(key, shape), keys.ndim)
+    each = for_each(lambda key: generator.split(key, shape), keys.ndim)
     return _as_keys(each(jax.random.key_data(keys)))
 
 
 def fold_in(keys: jax.Array, data: jax.Array) -> list[jax.Array]:
     shape = jnp.broadcast_shapes(keys.shape, data.shape)
     words = jnp.broadcast_to(jax.random.key_data(keys), (*shape, 2))
-    return _as_keys(_for_each(generator.fold_in, len(shape))(words, jnp.broadcast_to(data, shape)))
+    return _as_keys(for_each(generator.fold_in, len(shape))(words, jnp.broadcast_to(data, shape)))
 
 
 def bits(keys: jax.Array, *, bit_width: int, shape: tuple[int, ...], **_: Any) -> list[jax.Array]:
-    each = _for_each(lambda key: generator.random_bits(key, bit_width, shape), keys.ndim)
+    each = for_each(lambda key: generator.random_bits(key, bit_width, shape), keys.ndim)
     return [each(jax.random.key_data(keys))]

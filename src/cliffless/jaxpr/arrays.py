@@ -11,6 +11,17 @@ from jax import lax
 from cliffless.jaxpr.axes import Shape
 
 
+def neutral(op: str, dtype: np.dtype) -> Any:
+    """The number that leaves another as it is, under the elementwise primitive `op`."""
+    if op == "and":
+        return (~np.zeros((), dtype)).item()
+    if op not in ("max", "min"):
+        return op == "mul"
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min
+    return op == "min" if dtype.kind == "b" else np.inf if op == "min" else -np.inf
+
+
 def take_along(x: Any, positions: Any, axis: int) -> jax.Array:
     """`positions` is in range, and broadcasts against the other axes."""
     return jnp.take_along_axis(

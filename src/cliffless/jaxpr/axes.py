@@ -33,6 +33,17 @@ class Source(NamedTuple):
     step: int = 1
 
 
+class Stride(NamedTuple):
+    """The position along an operand's axis: `(start + Σ step × position along axis) / divisor`.
+
+    `steps` pairs each of those axes of the result with its step. A fraction is no position.
+    """
+
+    steps: tuple[tuple[int, int], ...]
+    start: int = 0
+    divisor: int = 1
+
+
 AxisMap: TypeAlias = tuple[Source, ...]  # one per axis of the operand
 
 
@@ -168,6 +179,13 @@ def windowed(eqn: Eqn, _: Var) -> Iterator[Link]:
     # Many positions may read one table at their own indices, but may not write to it.
     yield Link(0, access.window_axes | batch, spreads=eqn.primitive.name == "gather")
     yield Link(1, dict(enumerate(access.index_axes)), spreads=True)
+
+
+def strided(eqn: Eqn, _: Var) -> Iterator[Link]:
+    sources = eqn.params["sources"]
+    used = [axis for source in sources for axis, _ in source.steps]
+    alone = {Stride(((axis, 1),)): axis for axis in used if used.count(axis) == 1}
+    yield Link(0, {a: alone[each] for a, each in enumerate(sources) if each in alone}, spreads=True)
 
 
 def batched(eqn: Eqn, _: Var) -> Iterator[Link]:

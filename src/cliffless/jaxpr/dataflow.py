@@ -92,6 +92,14 @@ def without_copies(eqns: Sequence[Eqn], results: Sequence[Atom]) -> tuple[list[E
     return kept, read(results)
 
 
+def read_past_copies(eqns: Sequence[Eqn], results: Sequence[Atom]) -> list[Eqn]:
+    """As `without_copies`, with copies at the end for the results that need one."""
+    kept, originals = without_copies(eqns, results)
+    copies, needed = producers(eqns), dict(zip(map(id, results), originals, strict=True))
+    ends = (copies[var] for var in dict.fromkeys(variables(results)) if needed[id(var)] is not var)
+    return [*kept, *(eqn.replace(invars=[needed[id(eqn.outvars[0])]]) for eqn in ends)]
+
+
 def fold_copies(eqns: Sequence[Eqn], results: Iterable[Atom]) -> list[Eqn]:
     """Where a value is only copied, let its producer write the copy's variable instead."""
     uses, defined = use_counts(eqns, results), producers(eqns)

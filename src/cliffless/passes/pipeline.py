@@ -22,6 +22,7 @@ from cliffless.jaxpr.sources import UNKNOWN_SOURCE, source_of
 from cliffless.jaxpr.walk import Pass, apply_everywhere, held_jaxprs
 from cliffless.passes import (
     PASS_NAMES,
+    array_ops,
     batched_slice,
     foreign,
     kernel,
@@ -40,6 +41,7 @@ _IN_ORDER = (
     Pass(batched_slice.run),
     Pass(kernel.run),
     Pass(small_ops.run),
+    Pass(array_ops.run),
 )
 PASSES = dict(zip(PASS_NAMES, _IN_ORDER, strict=True))
 

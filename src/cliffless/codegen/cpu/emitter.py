@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from cliffless.codegen import ir
-from cliffless.codegen.algorithms.merge_sort import emit_merge_sort
+from cliffless.codegen.algorithms.quicksort import Quicksort
 from cliffless.codegen.cpu.calling import emit_call
 from cliffless.codegen.cpu.handler import Routine, pointer_at, return_if_failed
 from cliffless.codegen.cpu.schedule import Schedule
@@ -19,10 +19,8 @@ from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, Access
 from cliffless.codegen.llvm.emitter import GroupEmitter
 from cliffless.codegen.llvm.tiles import plain_copy
 from cliffless.codegen.llvm.vectors import (
-    I32,
     I64,
     POINTER,
-    VOID,
     Code,
     Vector,
     power_of_two,
@@ -31,6 +29,7 @@ from cliffless.codegen.llvm.vectors import (
 from cliffless.decompositions.routines import SORT
 
 _CACHE_LINE_BYTES, _PREFETCH_DISTANCE_BYTES, _SMALLEST_PREFETCHED_BYTES = 64, 512, 4 * 2**20
+_ROW_PREFETCH_DISTANCE_BYTES = 4096
 
 
 def routine_of(plan: Schedule) -> Routine:
@@ -94,22 +93,31 @@ class _Group(GroupEmitter):
             return self._at(self.pointers[array.buffer], array.buffer, array.address)
 
         if call.target == SORT:
-            (row,), module = call.operands, self.code.builder.module
-            sort = emit_merge_sort(module, cast(np.dtype, row.dtype), self.group.vector_bytes)
-            self.code.builder.call(sort, [*map(data_of, call.arrays), I64(*row.shape)])
+            (row,) = call.results
+            self.code.builder.call(self._thread.sort_for(row), [data_of(row), I64(*row.shape)])
         else:
             emit_call(self.code, self.code.args[0], call, data_of)
 
     def approach(self, statement: ir.Load | ir.Store, access: Access) -> None:
-        """Fetches for the next groups: the hardware is slow to pick up a strip's short runs."""
+        """Fetches for the next groups of a strip, or further along a long row of a map.
+
+        The hardware is slow to pick up a strip's short runs, and masked loads.
+        """
         buffer, lane = statement.buffer, self.group.lane
-        is_large = buffer.bytes * buffer.parts >= _SMALLEST_PREFETCHED_BYTES
-        if self.prefetches and is_large and lane and statement.address.factor(lane) == 1:
-            first = int(access.offsets[0]) * buffer.dtype.itemsize + _PREFETCH_DISTANCE_BYTES
-            hints = I32(isinstance(statement, ir.Store) * 1), I32(3), I32(1)  # all levels, as data
-            for line in range(0, self.group.width * buffer.dtype.itemsize, _CACHE_LINE_BYTES):
-                ahead = self.code.offset(access.pointer, first + line)
-                self.code.call("llvm.prefetch.p0", VOID, ahead, *hints)
+        if buffer.bytes * buffer.parts < _SMALLEST_PREFETCHED_BYTES:
+            return
+        if self.prefetches and lane and statement.address.factor(lane) == 1:
+            self._prefetch(statement, access, _PREFETCH_DISTANCE_BYTES, self.group.width)
+        elif self._thread.plan.kernel.is_repeatable and lane is None and access.is_a_run:
+            self._prefetch(statement, access, _ROW_PREFETCH_DISTANCE_BYTES, len(access.offsets))
+
+    def _prefetch(
+        self, statement: ir.Load | ir.Store, access: Access, ahead: int, count: int
+    ) -> None:
+        size = statement.buffer.dtype.itemsize
+        for line in range(0, count * size, _CACHE_LINE_BYTES):
+            place = self.code.offset(access.pointer, int(access.offsets[0]) * size + ahead + line)
+            self.code.prefetch(place, isinstance(statement, ir.Store))
 
 
 class _Thread:
@@ -119,8 +127,20 @@ class _Thread:
         code = self.code = Code.internal(module, "run", POINTER, I64, I64)
         self.plan, self._first, self._end = plan, *map(code.index, code.args[1:])
         self.firsts = ir.first_parts((*plan.kernel.inputs, *plan.kernel.outputs))
+        self._sorts: dict[np.dtype | None, llvm.Function] = {}
         # Loaded up front: LLVM cannot tell that the kernel's stores leave the table alone.
         self.pointers = {b: pointer_at(code, code.args[0], at) for b, at in self.firsts.items()}
+
+    def sort_for(self, row: ir.Array) -> llvm.Function:
+        """All rows of one type share a sort, which is made for the longest."""
+        if row.dtype not in self._sorts:
+            calls = (call for call in ir.calls_in(self.plan.kernel.body) if call.target == SORT)
+            length = max(x.shape[0] for call in calls for x in call.results if x.dtype == row.dtype)
+            module, size = self.code.builder.module, self.plan.group.vector_bytes
+            self._sorts[row.dtype] = Quicksort(
+                module, cast(np.dtype, row.dtype), 1, length, size
+            ).sort
+        return self._sorts[row.dtype]
 
     def emit(self) -> llvm.Function:
         if self.plan.strip is not None:
@@ -152,11 +172,13 @@ class _Thread:
         starts = unravel(number, axes)
         if lane is not None:
             starts[lane] = starts[axes[-1]] * width
-        if lane is None or not lane.extent % width:
+        if lane is not None and lane.extent % width and not self.plan.remainder:
+            starts[lane] = starts[lane].at_most(lane.extent - width)
+        if lane is None or not self.plan.remainder:
             run(_Group(self, number, starts, width))
             return
         with self.code.builder.if_else((starts[lane] + width <= lane.extent).value) as branches:
-            for branch, lanes in zip(branches, (width, lane.extent % width), strict=True):
+            for branch, lanes in zip(branches, (width, self.plan.remainder), strict=True):
                 with branch:
                     run(_Group(self, number, starts, lanes))
 

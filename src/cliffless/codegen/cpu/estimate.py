@@ -21,6 +21,7 @@ from cliffless.perf.machine import Usage
 from cliffless.perf.xla import FEW_POSITIONS, SCALAR_CYCLES, SLOW_FUNCTIONS
 
 _SLOWER, _SLOWER_IN_FLOAT64 = 0.3, ("tanh", "erf", "log")
+_GUARDED_WITH_GAPS = 3  # such a load is several masked ones, or a loop
 _CALL_SIZE = 15  # a loop over the lanes
 _CYCLES_BY_REACH = {2**19: 6.0, 2**15: 1.5, 0: 0.5}  # of a vector load, from each level of cache
 
@@ -109,11 +110,14 @@ def _cycles(
         for symbol, _ in address.terms
     ):
         if is_a_table(statement, tile, group):
-            return "kernel register access", copies * 2
+            pairs = math.ceil(buffer.bytes / (2 * group.vector_bytes))
+            return "kernel register access", copies * registers * 2 * pairs
         return "kernel scattered access", copies * 1.5 * lanes
     if buffer.lanes is not None and buffer.size <= MOST_IN_A_REGISTER:
         return "kernel register access", copies * registers / 2
     span = 1 + sum(abs(address.factor(axis)) * (n - 1) for axis, n in tile.vector.items())
+    if isinstance(statement, ir.Load) and statement.guard and span > lanes:
+        copies *= _GUARDED_WITH_GAPS
     if not (group.scale(buffer) > 1 or is_dense(span, lanes)):
         return "kernel scattered access", copies * lanes
     reach = buffer.dtype.itemsize * group.scale(buffer) * (lanes > 1)

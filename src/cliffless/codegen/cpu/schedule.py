@@ -86,8 +86,13 @@ class Schedule:
 
     @property
     def code_size(self) -> float:
-        has_remainder = self.group.lane and self.group.lane.extent % self.group.width
-        return self.load.code_size * (2 if has_remainder else 1)
+        return self.load.code_size * (2 if self.remainder else 1)
+
+    @property
+    def remainder(self) -> int:
+        """The lanes of a narrower last group. There is none if that one may start early."""
+        lane = None if self.kernel.is_repeatable else self.group.lane
+        return lane.extent % self.group.width if lane else 0
 
     @cached_property
     def shares(self) -> int:
@@ -98,6 +103,8 @@ class Schedule:
             return 1
         fitting = max(self.groups // 2, _MOST_WORKSPACE_BYTES // max(self.workspace[1], 1))
         most = max(_FEWEST_SHARES_IF_SPLIT, _SHARES_PER_CORE * self.machine.cores)
+        if self.kernel.is_repeatable:  # its lanes take equally long, so few shares balance well
+            fitting = max(self.machine.cores, _MOST_WORKSPACE_BYTES // max(self.workspace[1], 1))
         worthwhile = int(self.groups * self.machine.seconds(self.load.usage) / _SECONDS_PER_SHARE)
         shares = max(1, min(self.groups, most, fitting, worthwhile))
         return shares - shares % min(shares, self.machine.cores)  # as many for each thread
@@ -176,7 +183,13 @@ def schedules(kernel: ir.Kernel, machine: Machine) -> Iterator[Schedule]:
     diverges = any(isinstance(each, ir.While) and each.flag.lanes for each in ir.walk(kernel.body))
     is_light = single.code_size <= _MOST_LIGHT_CODE
     registers = 2 ** max(0, is_light + (single.code_size <= _MOST_DOUBLED_CODE) - diverges)
-    if not is_light or lane.extent % (registers * full):  # a remainder would need code of its own
+    has_remainder = lane.extent % (registers * full) and not kernel.is_repeatable
+    if kernel.is_repeatable:  # the last group repeats some lanes
+        if single.load.usage["kernel scattered access"]:  # a wider group would loop over its lanes
+            registers = min(registers, 2)
+        while registers > 1 and -lane.extent % (registers * full) > lane.extent / 8:
+            registers //= 2
+    if not is_light or has_remainder:  # a remainder would need code of its own
         groups = lane.extent // (_FEWEST_WIDE_GROUPS * 2 * full)
         registers = min(registers, power_of_two(groups + 1))
     yield replace(

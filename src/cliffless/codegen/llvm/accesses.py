@@ -7,7 +7,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from cliffless.codegen import ir
-from cliffless.codegen.llvm.vectors import Code, Vector
+from cliffless.codegen.llvm.vectors import I64, Code, Vector, unsigned
 
 MOST_IN_A_REGISTER, _MOST_WRITTEN_OUT = 16, 32
 
@@ -27,6 +27,11 @@ class Access:
     offsets: np.ndarray
     computed: Vector | None = None
     whole: int | None = None
+
+    @property
+    def is_a_run(self) -> bool:
+        """Whether there are several lanes, each just after the one before it."""
+        return self.computed is None and set(np.diff(self.offsets)) == {1}
 
     def load(self) -> Vector:
         """Loads the vector, or a scalar if all lanes are at one address."""
@@ -50,6 +55,36 @@ class Access:
             return code.load(self._at(first), self.dtype, span).shuffled(offsets - first)
         return code.pack([code.load(self._at(at), self.dtype) for at in distinct]).shuffled(order)
 
+    def load_where(self, wanted: Vector, start: llvm.Value, size: int) -> Vector:
+        """Loads the wanted lanes. The others may be outside the `size` elements from `start`."""
+        code, offsets, dtype = self.code, self.offsets[: wanted.width], self.dtype
+        first, span = int(offsets.min()), int(np.ptp(offsets)) + 1
+        if self.computed is None and span > 1 and is_dense(span, len(offsets)):
+            if self.is_a_run:
+                return code.load(self._at(first), dtype, span, wanted)
+            # Shuffling a mask is very slow, so this reads all that is in the buffer.
+            here, there = (code.index(code.builder.ptrtoint(p, I64)) for p in (self.pointer, start))
+            place, width = (
+                ((here - there) // dtype.itemsize).resized(unsigned(32)),
+                MOST_IN_A_REGISTER,
+            )
+            places = place.broadcast(width) + code.constants(range(width), place.dtype)
+            pieces = [
+                code.load(self._at(at), dtype, width, places + at < size)
+                for at in range(first, first + span, width)
+            ]
+            return code.joined(pieces).shuffled(offsets - first)
+        if wanted.width == 1:
+            return code.load(code.builder.select(wanted.value, self._at(first), start), dtype)
+        pointer_of, is_wanted = self._pointers(), wanted.lanes()
+        return code.assemble(
+            dtype,
+            wanted.width,
+            lambda i: code.load(
+                code.builder.select(is_wanted(i).value, pointer_of(i), start), dtype
+            ),
+        )
+
     def store(self, vector: Vector) -> None:
         code, offsets = self.code, self.offsets
         if self._is_a_loop(spread=1):
@@ -70,9 +105,13 @@ class Access:
         elif len(offsets) == 1:
             code.store(vector, self._at(offsets[0]))
         else:
-            order = np.unique(offsets, return_index=True)[1]  # padding repeats lanes
-            for run in np.split(order, np.flatnonzero(np.diff(offsets[order]) != 1) + 1):
-                code.store(vector.shuffled(run), self._at(offsets[run[0]]))
+            self.store_runs(vector)
+
+    def store_runs(self, vector: Vector) -> None:
+        """Stores each run of neighbouring elements at once."""
+        order = np.unique(self.offsets, return_index=True)[1]  # padding repeats lanes
+        for run in np.split(order, np.flatnonzero(np.diff(self.offsets[order]) != 1) + 1):
+            self.code.store(vector.shuffled(run), self._at(self.offsets[run[0]]))
 
     def _is_a_loop(self, spread: int) -> bool:
         """Whether to loop over the lanes: code for each of many scattered ones compiles slowly."""

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from llvmlite import ir as llvm
@@ -11,7 +12,7 @@ from cliffless.codegen import ir
 from cliffless.codegen.llvm import scalar
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, Access
 from cliffless.codegen.llvm.tiles import FEWEST_IN_A_VECTOR, Group, Tile, is_a_table, tile_of
-from cliffless.codegen.llvm.vectors import I32, Code, Vector, power_of_two
+from cliffless.codegen.llvm.vectors import I32, WIDEST_BYTES, Code, Vector, power_of_two
 
 Starts = Mapping[ir.Axis, Vector | int]
 Copy = Mapping[ir.Axis, int]
@@ -167,7 +168,11 @@ class TileEmitter:
             if isinstance(statement, ir.Loop):
                 self._loop(statement)
             elif isinstance(statement, ir.Store):
-                for copy in self._copies(ir.axes_read(statement, self._tile.along)):
+                copies = self._copies(ir.axes_read(statement, self._tile.along))
+                if self._is_interleaved(statement, copies):
+                    self._store_interleaved(statement, copies)
+                    continue
+                for copy in copies:
                     self._store(statement, copy)
             elif isinstance(statement, ir.Compute | ir.Position | ir.Load):
                 result = statement.result
@@ -179,6 +184,27 @@ class TileEmitter:
     def value_of(self, operand: ir.Operand) -> Vector:
         """After `run`, for a tile without copies."""
         return self._read(operand, {}, self._tile.width)
+
+    def _is_interleaved(self, store: ir.Store, copies: Sequence[Copy]) -> bool:
+        """Whether each lane's copies are neighbours, and together they fill a run of memory."""
+        lane, address = self._outer.group.lane, store.address
+        if (
+            lane is None
+            or lane not in self._tile.vector
+            or store.guard
+            or store.buffer.lanes is not None
+        ):
+            return False
+        if len(copies) == 1 or any(isinstance(symbol, ir.Value) for symbol, _ in address.terms):
+            return False
+        offsets = sorted(sum(address.factor(a) * at for a, at in each.items()) for each in copies)
+        return offsets == list(range(address.factor(lane))) and not store.part.terms
+
+    def _store_interleaved(self, store: ir.Store, copies: Sequence[Copy]) -> None:
+        accesses = [self._access(store, copy) for copy in copies]
+        values = [self._read(store.value, copy, self._tile.width) for copy in copies]
+        offsets = np.concatenate([access.offsets for access in accesses])
+        replace(accesses[0], offsets=offsets).store_runs(self._code.joined(values))
 
     def _store(self, store: ir.Store, copy: Copy) -> None:
         width, access = self._tile.width, self._access(store, copy)
@@ -195,9 +221,16 @@ class TileEmitter:
     def _evaluate(self, statement: ir.Compute | ir.Position | ir.Load, copy: Copy) -> Vector:
         width = self._width_of(statement.result)
         if isinstance(statement, ir.Load) and is_a_table(statement, self._tile, self._outer.group):
-            buffer = statement.buffer
-            table = self._code.load(self._outer.pointers[buffer], buffer.dtype, buffer.size)
-            return table.looked_up(self._position(statement.address, copy, width))
+            buffer, places = statement.buffer, self._position(statement.address, copy, width)
+            start = self._outer.pointers[buffer]
+            if self._outer.group.vector_bytes == WIDEST_BYTES:
+                return self._code.permuted(start, buffer.dtype, buffer.size, places)
+            return self._code.load(start, buffer.dtype, buffer.size).looked_up(places)
+        if isinstance(statement, ir.Load) and statement.guard is not None:
+            buffer, guard = statement.buffer, self._read(statement.guard, copy, width)
+            start = self._outer.start_of(buffer, lambda: self._position(statement.part, copy, 1))
+            size = buffer.size * self._outer.group.scale(buffer)
+            return self._access(statement, copy).load_where(guard, start, size)
         if isinstance(statement, ir.Load):
             return self._access(statement, copy).load().broadcast(width)
         if isinstance(statement, ir.Compute):

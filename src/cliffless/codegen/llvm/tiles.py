@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from cliffless.codegen import ir
 from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
-from cliffless.codegen.llvm.vectors import power_of_two
+from cliffless.codegen.llvm.vectors import WIDEST_BYTES, power_of_two
 from cliffless.perf.effort import VECTOR_BYTES, vector_cycles
 
 _VECTORS_PER_TILE, _VECTORS_PER_SUM_TILE = 2, 8
@@ -15,6 +15,7 @@ _MOST_COPIES, _CODE_BUDGET = 16, 120  # the budget is in cycles, a proxy for LLV
 _LIBRARY_CYCLES = 45
 _ON_THE_DIVIDER = "div", "sqrt", "rsqrt"  # which is no wider for the widest registers
 _FEWEST_OVERLAPPING, _FEWEST_MOVED_BYTES = 8, 2048
+_MOST_TABLE_REGISTERS = 8
 FEWEST_IN_A_VECTOR = 3  # shuffling a pair takes longer than computing it twice
 
 
@@ -140,7 +141,9 @@ def tile_of(stage: ir.Stage, group: Group) -> Tile:
 def plain_copy(stage: ir.Stage, group: Group) -> tuple[ir.Load, ir.Store] | None:
     """The two statements of a stage that only moves a long run of memory, as `memmove` does."""
     match stage.body:
-        case (ir.Load() as load, ir.Store(guard=None) as store) if store.value is load.result:
+        case (ir.Load(guard=None) as load, ir.Store(guard=None) as store) if (
+            store.value is load.result
+        ):
             extents = [axis.extent for axis in stage.axes]
             strides = [math.prod(extents[i + 1 :]) for i in range(len(extents))]
             is_long = math.prod(extents) * load.buffer.dtype.itemsize >= _FEWEST_MOVED_BYTES
@@ -152,15 +155,19 @@ def plain_copy(stage: ir.Stage, group: Group) -> tuple[ir.Load, ir.Store] | None
 
 
 def is_a_table(access: ir.Load | ir.Store, tile: Tile, group: Group) -> bool:
-    """Whether it reads, at computed places, from an array so small that one shuffle does that."""
+    """Whether it reads, at computed places, from an array so small that shuffles do that."""
     buffer, terms = access.buffer, access.address.terms
     is_computed = [
         isinstance(s, ir.Value) and not tile.along[s].isdisjoint(tile.vector) for s, _ in terms
     ]
-    fits = buffer.size <= tile.width and tile.width * buffer.dtype.itemsize == group.vector_bytes
+    registers, rest = divmod(tile.width * buffer.dtype.itemsize, group.vector_bytes or 1)
+    fits = buffer.size <= tile.width and (registers, rest) == (1, 0)
+    if group.vector_bytes == WIDEST_BYTES and registers and not rest:
+        fits = buffer.bytes <= _MOST_TABLE_REGISTERS * WIDEST_BYTES
     is_plain = buffer.dtype.itemsize >= 4 and buffer.parts == 1 and group.scale(buffer) == 1
     return (
         isinstance(access, ir.Load)
+        and access.guard is None
         and is_computed == [True]
         and fits
         and is_plain

@@ -17,6 +17,8 @@ I8, I32, I64, POINTER = llvm.IntType(8), llvm.IntType(32), llvm.IntType(64), llv
 VOID = llvm.VoidType()
 Number: TypeAlias = bool | int | float
 
+WIDEST_BYTES = 64  # of a register, which only AVX-512 has
+
 _LANES_OUT_OF_LINE = 4
 
 
@@ -45,6 +47,17 @@ def power_of_two(count: int) -> int:
 
 def _stored(dtype: np.dtype) -> np.dtype:
     return unsigned(8 * dtype.itemsize) if dtype in (BOOL, BFLOAT16) else dtype
+
+
+def _suffix(dtype: np.dtype, width: int) -> str:
+    """The type, as the name of an intrinsic has it."""
+    bits = {BOOL: 1, BFLOAT16: 32}.get(dtype, 8 * dtype.itemsize)
+    return f"v{width}" * (width > 1) + f"{'f' if dtype in FLOATS else 'i'}{bits}"
+
+
+@functools.lru_cache(1024)  # a constant remembers its text
+def _shuffle_mask(lanes: tuple[int, ...]) -> llvm.Constant:
+    return llvm.VectorType(I32, len(lanes))([*map(I32, lanes)])
 
 
 class Spelled(llvm.Value):  # type: ignore[misc]
@@ -77,9 +90,11 @@ class Code:
         self.function, self.args = function, function.args
 
     @classmethod
-    def internal(cls, module: llvm.Module, name: str, *parameters: llvm.Type) -> "Code":
-        """A new function without a result, which only this module can call."""
-        function = llvm.Function(module, llvm.FunctionType(VOID, parameters), name)
+    def internal(
+        cls, module: llvm.Module, name: str, *parameters: llvm.Type, result: llvm.Type | None = None
+    ) -> "Code":
+        """A new function, which only this module can call."""
+        function = llvm.Function(module, llvm.FunctionType(result or VOID, parameters), name)
         function.linkage = "internal"
         function.attributes.add("noinline")
         return cls(function)
@@ -131,20 +146,36 @@ class Code:
             llvm.Function(module, llvm.FunctionType(result, [arg.type for arg in args]), name)
         return self.builder.call(module.globals[name], args)
 
-    def load(self, pointer: llvm.Value, dtype: np.dtype, width: int = 1) -> "Vector":
+    def load(
+        self, pointer: llvm.Value, dtype: np.dtype, width: int = 1, mask: "Vector | None" = None
+    ) -> "Vector":
+        """With a `mask`, the other lanes are not read, and are 0."""
         stored = _stored(dtype)
-        value = self.builder.load(pointer, typ=register_type(stored, width), align=dtype.itemsize)
+        kind = register_type(stored, width)
+        if mask is None:
+            value = self.builder.load(pointer, typ=kind, align=dtype.itemsize)
+        else:
+            name = f"llvm.masked.load.{_suffix(stored, width)}.p0"
+            value = self.call(name, kind, pointer, I32(dtype.itemsize), mask.value, kind(None))
         loaded = Vector(self, value, stored, width)
         if dtype == BOOL:
             return loaded.ne(0)
         return (loaded.resized(unsigned(32)) << 16).viewed(dtype) if dtype == BFLOAT16 else loaded
 
-    def store(self, vector: "Vector", pointer: llvm.Value) -> None:
+    def store(self, vector: "Vector", pointer: llvm.Value, mask: "Vector | None" = None) -> None:
         if vector.dtype == BOOL:
             vector = vector.resized(unsigned(8))
         elif vector.dtype == BFLOAT16:
             vector = (vector.bits() >> 16).resized(unsigned(16))
-        self.builder.store(vector.value, pointer, align=vector.dtype.itemsize)
+        if mask is None:
+            self.builder.store(vector.value, pointer, align=vector.dtype.itemsize)
+        else:
+            name = f"llvm.masked.store.{_suffix(vector.dtype, vector.width)}.p0"
+            self.call(name, VOID, vector.value, pointer, I32(vector.dtype.itemsize), mask.value)
+
+    def prefetch(self, pointer: llvm.Value, to_write: bool = False) -> None:
+        """Into all levels of the data cache. The address need not be valid."""
+        self.call("llvm.prefetch.p0", VOID, pointer, I32(int(to_write)), I32(3), I32(1))
 
     def move(self, target: llvm.Value, source: llvm.Value, size: "Vector") -> None:
         """Copies so many bytes, between runs that may overlap."""
@@ -280,6 +311,25 @@ class Code:
         entries = [self.load(place, table.dtype) for place in places]
         return entries[0] if index.width == 1 else self.pack(entries)
 
+    def permuted(self, table: llvm.Value, dtype: np.dtype, size: int, places: "Vector") -> "Vector":
+        """Each lane's entry of a short table, by AVX-512's shuffles of two registers."""
+        whole, lanes = np.dtype(f"i{dtype.itemsize}"), WIDEST_BYTES // dtype.itemsize
+        name = f"llvm.x86.avx512.vpermi2var.{'d' if dtype.itemsize == 4 else 'q'}.512"
+
+        def register(first: int) -> llvm.Value:
+            is_there = self.constants(np.arange(first, first + lanes) < size, BOOL)
+            return self.load(self.offset(table, first, dtype.itemsize), whole, lanes, is_there).value
+
+        pairs = {at: (register(at), register(at + lanes)) for at in range(0, size, 2 * lanes)}
+        pieces = []
+        for first in range(0, places.width, lanes):
+            own = found = places.resized(whole).shuffled(range(first, first + lanes))
+            for at, (low, high) in pairs.items():
+                entries = own.like(self.call(name, low.type, low, own.value, high))
+                found = (own >= at).select(entries, found) if at else entries
+            pieces.append(found)
+        return self.joined(pieces).viewed(dtype)
+
     def fetch_and_add(self, pointer: llvm.Value, amount: "Vector | int") -> "Vector":
         """Add to an int64 atomically, and return what was there."""
         value = amount.value if isinstance(amount, Vector) else I64(amount)
@@ -300,6 +350,16 @@ class Code:
         for number, scalar in enumerate(scalars):
             value = self.builder.insert_element(value, scalar.value, I32(number))
         return Vector(self, value, dtype, width)
+
+    def joined(self, vectors: "Sequence[Vector]") -> "Vector":
+        """Vectors of one width, one after the other."""
+        if len(vectors) == 1:
+            return vectors[0]
+        half = (len(vectors) + 1) // 2
+        first, rest = self.joined(vectors[:half]), self.joined(vectors[half:])
+        width, rest = first.width + rest.width, rest.shuffled(np.arange(first.width) % rest.width)
+        value = self.builder.shuffle_vector(first.value, rest.value, _shuffle_mask((*range(width),)))
+        return Vector(self, value, first.dtype, width)
 
     def assemble(
         self, dtype: np.dtype, width: int, element: "Callable[[Vector], Vector]"
@@ -372,7 +432,7 @@ class Vector:
             return self
         if len(lanes) == 1:
             return self.lane(int(lanes[0]))
-        mask = llvm.VectorType(I32, len(lanes))([I32(int(lane)) for lane in lanes])
+        mask = _shuffle_mask(tuple(map(int, lanes)))
         value = self.code.builder.shuffle_vector(self.value, self.value.type(llvm.Undefined), mask)
         return Vector(self.code, value, self.dtype, len(lanes))
 
@@ -400,8 +460,7 @@ class Vector:
         return self.cast("sext" if self.is_signed else "zext", dtype)
 
     def intrinsic(self, name: str, *others: "Vector | Number") -> "Vector":
-        lanes = f"v{self.width}" if self.width > 1 else ""
-        full_name = f"llvm.{name}.{lanes}{'f' if self.is_float else 'i'}{self.bit_count}"
+        full_name = f"llvm.{name}.{_suffix(self.dtype, self.width)}"
         args = [self.value, *(self.lift(other).value for other in others)]
         return self.like(self.code.call(full_name, self.value.type, *args))
 

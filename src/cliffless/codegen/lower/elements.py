@@ -4,6 +4,7 @@
 """
 
 import abc
+import functools
 from collections.abc import Generator, Hashable, Sequence
 from typing import Any, Protocol
 
@@ -23,6 +24,8 @@ from cliffless.jaxpr.ops import VIEWS
 
 Element = tuple[Atom, Index]
 Evaluation = Generator[Element, Any, Any]
+
+_UINT32, _DIVMOD = np.dtype(np.uint32), ("div", "rem")
 
 
 class Arrays(Protocol):
@@ -48,6 +51,7 @@ class Elements(abc.ABC):
         self._streamed: set[Value] = set()  # made from operands alone, so no step waits for them
         self._counted: dict[Operand, Affine] = {}
         self._ranges: dict[ir.Item, range] = {}
+        self._guard: Operand | None = None  # where false, the element that is asked for is padding
 
     @abc.abstractmethod
     def _append(self, statement: ir.Compute | ir.Position | ir.Load) -> Value: ...
@@ -70,7 +74,7 @@ class Elements(abc.ABC):
                 answer = self._known[key] = finished.value
                 stack.pop()
             else:
-                key = identity_of(atom), index
+                key = identity_of(atom), index, self._guard
                 if (answer := self._known.get(key)) is None:
                     stack.append((key, self._element(atom, index)))
         return answer
@@ -79,7 +83,9 @@ class Elements(abc.ABC):
         assert place.part is not None
         buffer, values = place.buffer, []
         for address in place.addresses(index):
-            values.append(self._append(ir.Load(Value(buffer.dtype), buffer, address, place.part)))
+            guard = None if address.is_within(buffer.size) else self._guard
+            load = ir.Load(Value(buffer.dtype), buffer, address, place.part, guard)
+            values.append(self._append(load))
             if buffer.lanes is None and not any(isinstance(x, Value) for x, _ in address.terms):
                 self._streamed.add(values[-1])
         return ir.item_of(values)
@@ -118,6 +124,8 @@ class Elements(abc.ABC):
             return (yield eqn.invars[index[-1].offset], (*index[:-1], Affine()))
         if name == "gather":
             return (yield from self._gathered(eqn, index))
+        if name == "cliffless_strided":
+            return (yield from self._strided(eqn, index))
         if name == "iota":
             position = self._append(ir.Position(Value(ir.INT64), index[eqn.params["dimension"]]))
             return self.do.convert(position, aval_of(output).dtype)
@@ -133,6 +141,28 @@ class Elements(abc.ABC):
                 raise Declined("dtype", f"`{name}` changes the rank")
             operands.append((yield operand, views.broadcast_index(index, shape_of(operand))))
         return elementwise.apply(self.do, eqn, operands)
+
+    def _strided(self, eqn: Eqn, index: Index) -> Evaluation:
+        (operand, fill), do, moved, tests = eqn.invars, self.do, [], []
+        for source, size in zip(eqn.params["sources"], shape_of(operand), strict=True):
+            position = sum((index[a] * step for a, step in source.steps), Affine(source.start))
+            span = (size - 1) * source.divisor + 1
+            if source.divisor > 1 or not position.is_within(span):
+                narrow = do.convert(self.position(position), _UINT32)  # if negative, it is large
+                tests.append(do("lt", narrow, Constant(_UINT32, span)))
+            if source.divisor > 1:
+                whole, rest = (do(op, narrow, Constant(_UINT32, source.divisor)) for op in _DIVMOD)
+                tests.append(do("eq", rest, Constant(_UINT32, 0)))
+                position = Affine.of(do.convert(whole, ir.INT64))
+            moved.append(position)
+        if not tests:
+            return (yield operand, tuple(moved))
+        outer, both = self._guard, functools.partial(do, "and")
+        is_inside = functools.reduce(both, tests)
+        self._guard = is_inside if outer is None else both(outer, is_inside)
+        item = yield operand, tuple(moved)
+        self._guard = outer
+        return do("select", is_inside, item, (yield fill, ()))
 
     def _gathered(self, eqn: Eqn, index: Index) -> Evaluation:
         moved, tests = yield from self.windowed(indexing_of(eqn), index, is_read=True)

@@ -22,7 +22,7 @@ from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.ops import ARITHMETIC, ELEMENTWISE, IDENTITIES, JOINS, VIEWS, Kind
 
-_FREE = VIEWS | IDENTITIES | {"iota", "dynamic_slice", "random_wrap"}
+_FREE = VIEWS | IDENTITIES | {"iota", "dynamic_slice", "random_wrap", "cliffless_strided"}
 _KEEP_ORDER = {"broadcast_in_dim", "reshape", "slice", "squeeze"}  # if the long axes stay whole
 _FEWEST_RECOMPUTED = 1024
 _FEWEST_FUSED_TERMS = 64  # fewer are computed faster as one vector than term by term
@@ -59,6 +59,9 @@ def stored_in(body: Body, lanes: Lanes, indices: Collection[Eqn]) -> set[Var]:
     def size(var: Atom) -> int:
         return math.prod(lanes.own_shape(var))
 
+    whole = size_of if lanes.is_a_map else size
+    fewest_terms = 0 if lanes.fill_vectors else _FEWEST_FUSED_TERMS
+
     # For each array, the ways in which its elements are asked for. None stands for many ways.
     asks: defaultdict[Var, set[object]] = defaultdict(set)
     is_one_stage = all(size(result) <= 1 for result in body.results)  # see `Memory.write_all`
@@ -72,11 +75,12 @@ def stored_in(body: Body, lanes: Lanes, indices: Collection[Eqn]) -> set[Var]:
             arrays, (result,) = variables(node.invars), node.outvars
             if all(x in constants if isinstance(x, Var) else size_of(x) == 1 for x in node.invars):
                 constants.add(result)
-            if size(result) >= _FEWEST_RECOMPUTED and all(
-                size(x) * LONG <= size(result) for x in arrays
+            if whole(result) >= _FEWEST_RECOMPUTED and all(
+                whole(x) * LONG <= whole(result) for x in arrays
             ):
                 outer.add(result)
     stored: set[Var] = set()
+    fusing = (Kind.REDUCTION, Kind.SEARCH) if lanes.is_a_map else (Kind.REDUCTION,)
     for node in reversed(body.nodes):
         name, is_lookup = name_of(node), is_on_demand(node) or node in indices
         ways: set[object] = {None}
@@ -91,7 +95,7 @@ def stored_in(body: Body, lanes: Lanes, indices: Collection[Eqn]) -> set[Var]:
             if name not in ELEMENTWISE and name not in _KEEP_ORDER:
                 ways = {way if way is None else (way, node) for way in ways}
         elif isinstance(node, Update) or (
-            kind_of(node) is Kind.REDUCTION and size(node.invars[0]) >= _FEWEST_FUSED_TERMS
+            kind_of(node) in fusing and size(node.invars[0]) >= fewest_terms
         ):
             ways = {node}
         for position, var in enumerate(variables(node.invars)):

@@ -4,7 +4,9 @@ Axes of different arrays that always hold the same position are joined in a clas
 independent unless some operation reads or writes one of its positions for another.
 """
 
-from collections.abc import Iterable
+import copy
+import math
+from collections.abc import Iterable, Set
 from typing import TypeAlias
 
 from cliffless.codegen.ir import Axis
@@ -27,7 +29,8 @@ from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.ops import Kind, op_of
 
 Pairs: TypeAlias = Iterable[tuple[int, int]]
-_MIXED = "mixed"
+_MIXED, _CUTS = "mixed", ("dynamic_slice", "cliffless_strided")
+_SHORT_AXIS, _LONGEST_OWN, FEWEST_OF_A_MAP = 8, 16, 16
 
 
 class Lanes:
@@ -39,7 +42,12 @@ class Lanes:
     Attributes:
         recomputed: The arrays that must not be stored: those, and the loop's sequences.
         repeats_work: Whether there are any of the first kind.
+        is_a_map: The region has no loop of its own, and the lanes are axes of its results.
+        fill_vectors: It is settled that each vector element will hold one lane.
     """
+
+    is_a_map = fill_vectors = False
+    _windowed: Set[Var] = frozenset()
 
     def __init__(
         self, body: Body | None = None, *, sharded: bool = False, at_most_one: bool = False
@@ -58,14 +66,44 @@ class Lanes:
             self._anywhere = set() if sharded else _from_operands_alone(body, loop)
             self._find_lanes(body, loop)
             self.repeats_work = len(self._cut) > len(loop.sequences)
-        lazy = filter(is_on_demand, (*body.nodes, *loop.body.nodes))
-        sources = {var: node.invars for node in lazy for var in node.outvars}
+        self._keep_unstored((*body.nodes, *loop.body.nodes))
+
+    @classmethod
+    def of_a_map(cls, body: Body) -> "Lanes":
+        """For a region without a loop: the axes that all of its results have.
+
+        A short one is left to each lane, whose positions along it then share their work.
+        """
+        self = cls()
+        windows = (node for node in body.nodes if name_of(node) == "cliffless_strided")
+        self._windowed = set(variables(node.invars[0] for node in windows))
+        self.is_a_map, self._cut, self._anywhere = True, [], _read_in_parts(body, self._windowed)
+        self._link_all(body)
+        self._keep_unstored(body.nodes)
+        first, *others = (
+            {self._class_of(result, axis): size for axis, size in enumerate(shape_of(result))}
+            for result in body.results
+        )
+        common = set(first).intersection(*others) - {self._find(_MIXED)}
+        sizes = {own: size for own, size in first.items() if own in common and size > 1}
+        long = {own: size for own, size in sizes.items() if size > _SHORT_AXIS}
+        chosen = long if math.prod(long.values()) >= FEWEST_OF_A_MAP and not body.loop else sizes
+        self._lanes = {own: Axis(size) for own, size in chosen.items()}
+        return self
+
+    def filling_vectors(self) -> "Lanes":
+        new = copy.copy(self)
+        new.fill_vectors = True
+        return new
+
+    def _keep_unstored(self, nodes: Iterable[Node]) -> None:
+        sources = {var: n.invars for n in filter(is_on_demand, nodes) for var in n.outvars}
         for atom in self._cut:  # it grows meanwhile
             if isinstance(atom, Var) and size_of(atom) > 1 and atom not in self.recomputed:
                 self.recomputed.add(atom)
                 self._cut += sources.get(atom, ())
 
-    def _find_lanes(self, body: Body, loop: Loop) -> None:
+    def _link_all(self, body: Body) -> None:
         for node in every_node(body.nodes):
             self._visit(node)
         for atom in self._arrays.values():  # a lane cannot be at two positions of one array
@@ -73,6 +111,9 @@ class Lanes:
             for axis, each in enumerate(classes):
                 if classes.count(each) > 1:
                     self._mix(atom, [axis])
+
+    def _find_lanes(self, body: Body, loop: Loop) -> None:
+        self._link_all(body)
         arrays = [carry for carry in loop.carries if size_of(carry) > 1] or loop.body.results
         for largest in sorted(arrays, key=size_of)[-1:]:
             for axis, size in enumerate(shape_of(largest)):
@@ -123,6 +164,8 @@ class Lanes:
         for a, b in linked.items():
             self._parents[self._class_of(source, a)] = self._class_of(result, b)
         lost = [a for a, size in enumerate(before) if size > 1 and a not in linked]
+        if self.is_a_map and all(before[a] <= _LONGEST_OWN for a in lost):
+            is_lookup &= isinstance(source, Var) and source in self._windowed
         if lost and is_lookup and isinstance(source, Var) and source in self._anywhere:
             self._cut.append(source)
         else:
@@ -169,7 +212,17 @@ class Lanes:
 
 
 def _is_a_cut(node: Node) -> bool:
-    return is_on_demand(node) and (kind_of(node) is Kind.VIEW or name_of(node) == "dynamic_slice")
+    return is_on_demand(node) and (kind_of(node) is Kind.VIEW or name_of(node) in _CUTS)
+
+
+def _read_in_parts(body: Body, windowed: Set[Var]) -> set[Var]:
+    """In a map: views of operands, and what windows are cut from, if operands alone give it."""
+    plain, views = set(body.outer()), set(body.outer())
+    for node in filter(is_on_demand, body.nodes):
+        arrays = [var for var in variables(node.invars) if size_of(var) > 1]
+        plain.update(node.outvars if plain.issuperset(arrays) else ())
+        views.update(node.outvars if _is_a_cut(node) and views.issuperset(arrays) else ())
+    return (views | (plain & windowed)) - set(variables(body.results))
 
 
 def _from_operands_alone(body: Body, loop: Loop) -> set[Var]:

@@ -34,6 +34,8 @@ class Memory:
         self.statements: list[ir.Statement] = []
         self._separate = region.separate
         self._inputs: dict[Hashable, tuple[Sequence[Atom], Place]] = {}
+        for var, turned in region.transposed.items():
+            self._inputs[var] = [turned], Place.argument([turned], (1, 0))
         self._places: dict[Hashable, Place] = {}
         self._owned: dict[ir.Buffer, Place] = {}
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from cliffless.codegen import ir
 from cliffless.codegen.ir import Affine, Constant, Item
+from cliffless.codegen.llvm.vectors import power_of_two
 from cliffless.codegen.lower import elementwise
 from cliffless.codegen.lower.memory import Memory
 from cliffless.codegen.lower.places import Place
@@ -16,6 +17,7 @@ from cliffless.codegen.lower.stages import MOST_UNROLLED_TERMS, StageWriter
 from cliffless.codegen.lower.views import Index, Shape
 from cliffless.codegen.unrolling import LONG, short_axis
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
+from cliffless.jaxpr.arrays import neutral
 from cliffless.jaxpr.atoms import shape_of
 from cliffless.jaxpr.findings import Declined
 from cliffless.jaxpr.ops import op_of
@@ -26,7 +28,10 @@ _LONGEST_CHAIN, _BLOCK = 512, 128
 _PARTIAL_TOTALS, _PARTIAL_TOTALS_OF_ONE = 8, 32
 _LONG_CHAIN, _FEW_RESULTS, _INTERLEAVED = 64, 16, 4
 
+_FEWEST_DEALT, _MOST_SEARCHES = 128, 64
+
 Term = Callable[[StageWriter, Index, Index], Item]
+Entry = Callable[[StageWriter, Index, Affine], Sequence[Item]]  # a value and its position
 
 
 def _combiner(eqn: Eqn) -> str:
@@ -38,16 +43,7 @@ def _accumulator(var: Var) -> np.dtype:
 
 
 def _identity(op: str, dtype: np.dtype) -> Item:
-    number: Any = op == "mul"
-    if op == "and":
-        number = (~np.zeros((), dtype)).item()
-    elif op in ("max", "min") and dtype == ir.BOOL:
-        number = op == "min"
-    elif op in ("max", "min") and dtype.kind in "iu":
-        number = np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min
-    elif op in ("max", "min"):
-        number = math.inf if op == "min" else -math.inf
-    return elementwise.constant(dtype, number)
+    return elementwise.constant(dtype, neutral(op, dtype))
 
 
 def _total(
@@ -196,6 +192,8 @@ def _merged(index: Index, axes: Sequence[int], positions: Index) -> Index:
 def _is_innermost(memory: Memory, array: Atom, axis: int) -> bool:
     """Whether neighbours along the axis are neighbours in memory, or will be computed together."""
     shape, place = memory.lanes.own_shape(array), memory.place_of(array)
+    if memory.lanes.fill_vectors:
+        return False
     if place is not None and short_axis(shape) is not None:
         return place.strides[axis] == 1 and shape[axis] >= LONG
     return math.prod(shape[axis + 1 :]) == 1
@@ -248,25 +246,78 @@ def product(memory: Memory, eqn: Eqn) -> None:
 
 
 def search(memory: Memory, eqn: Eqn) -> None:
-    """Writes an argmax or argmin. The first NaN wins, and otherwise the first of the best."""
-    (operand,), (result,), axes = eqn.invars, eqn.outvars, eqn.params["axes"]
-    place, dtype = memory.allocate(result), aval_of(result).dtype
+    """Writes an argmax or argmin. The first NaN wins, and otherwise the first of the best.
+
+    A long row is dealt out to a vector of searches, whose winners then meet.
+    """
+    (operand,), (result,), (axis,) = eqn.invars, eqn.outvars, eqn.params["axes"]
+    length, dtype, relation = shape_of(operand)[axis], aval_of(result).dtype, _combiner(eqn)
+
+    def original(writer: StageWriter, index: Index, at: Affine) -> Sequence[Item]:
+        value = writer.evaluate(operand, _merged(index, [axis], (at,)))
+        return value, writer.do.convert(writer.position(at), dtype)
+
+    entry: Entry = original
+    is_dealt = length >= _FEWEST_DEALT and _is_innermost(memory, operand, axis)
+    if is_dealt := is_dealt and length <= np.iinfo(dtype).max:
+        width = min(_MOST_SEARCHES, power_of_two(math.isqrt(length) // 2))
+        entry, length = _partial_searches(memory, eqn, entry, width), width
+    place = memory.allocate(result)
     with memory.stage() as writer:
-        index, do = writer.over(result), writer.do
+        index = writer.over(result)
 
-        def compare(at: Index, best: Item, where: Item) -> list[Item]:
-            new = writer.evaluate(operand, _merged(index, axes, (at[0] + 1,)))
-            wins = do(_combiner(eqn), new, best)
-            if new.dtype in ir.FLOATS:
-                wins = do("or", wins, do("and", do("ne", new, new), do("eq", best, best)))
-            here = do.convert(writer.position(at[0] + 1), dtype)
-            return [do("select", wins, new, best), do("select", wins, here, where)]
+        def compare(at: Index, *best: Item) -> list[Item]:
+            return _better(writer, relation, entry(writer, index, at[0] + 1), best, is_dealt)
 
-        first = [writer.evaluate(operand, _merged(index, axes, (Affine(),))), Constant(dtype, 0)]
         writer.store(
-            place, index, writer.fold((shape_of(operand)[axes[0]] - 1,), compare, first)[1]
+            place, index, writer.fold((length - 1,), compare, entry(writer, index, Affine()))[1]
         )
     memory.bind(result, place)
+
+
+def _better(
+    writer: StageWriter, relation: str, new: Sequence[Any], old: Sequence[Any], may_precede: bool
+) -> list[Item]:
+    """Of two values with their positions. The new one comes later, unless it `may_precede`."""
+    do = writer.do
+
+    def beats(x: Any, y: Any) -> Item:
+        if x.dtype not in ir.FLOATS:
+            return do(relation, x, y)
+        return do("and", do("not", do("le" if relation == "gt" else "ge", x, y)), do("eq", y, y))
+
+    wins = beats(new[0], old[0])
+    if may_precede:
+        wins = do("or", wins, do("and", do("not", beats(old[0], new[0])), do("lt", new[1], old[1])))
+    return [do("select", wins, *pair) for pair in zip(new, old, strict=True)]
+
+
+def _partial_searches(memory: Memory, eqn: Eqn, entry: Entry, width: int) -> Entry:
+    """Searches every `width`-th entry from each start, and returns how to read the winners."""
+    (operand,), (result,), relation = eqn.invars, eqn.outvars, _combiner(eqn)
+    length, model = shape_of(operand)[eqn.params["axes"][0]], Place.scratch(result, memory.lanes)
+    strides, size = (*(stride * width for stride in model.strides), 1), model.buffer.size * width
+    places = [
+        Place(ir.Buffer(aval_of(x).dtype, size, lanes=model.buffer.lanes), strides, (0,))
+        for x in (operand, result)
+    ]
+    with memory.stage() as writer:
+        index, slot = writer.over(result), writer.axis(width)
+
+        def compare(start: Affine, *best: Item) -> list[Item]:
+            return _better(writer, relation, entry(writer, index, start + slot), best, False)
+
+        best = writer.fold(
+            (length // width - 1,),
+            lambda at, *best: compare((at[0] + 1) * width, *best),
+            entry(writer, index, slot),
+            1,
+        )
+        if length % width:  # a last run overlaps the one before it
+            best = compare(Affine(length - width), *best)
+        for place, item in zip(places, best, strict=True):
+            writer.store(place, (*index, slot), item)
+    return lambda writer, index, at: [writer.load(place, (*index, at)) for place in places]
 
 
 def running_total(memory: Memory, eqn: Eqn) -> None:

@@ -10,9 +10,15 @@ from cliffless.codegen.lower.places import scalars_in
 from cliffless.codegen.lower.translator import RULES
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr, Literal, aval_of
-from cliffless.compat.kernel_call import fence_p, kernel_call_p, name_as_written, routine_p
+from cliffless.compat.kernel_call import (
+    fence_p,
+    kernel_call_p,
+    name_as_written,
+    routine_p,
+    strided_p,
+)
 from cliffless.compat.sources import call_stack, is_library, library_line
-from cliffless.decompositions import restatements, routines
+from cliffless.decompositions import restatements, routines, samplers, windows
 from cliffless.decompositions.expansions import LINEAR_ALGEBRA, RANDOM, check_expands
 from cliffless.jaxpr.atoms import is_array, size_of
 from cliffless.jaxpr.context import Context
@@ -26,7 +32,8 @@ _OPENED = {*IDENTITIES, *named(Kind.UPDATE), "platform_index"}
 _CONTROL = {"scan", "while", "cond"}
 # Some only at small sizes, or only on a CPU.
 SUPPORTED = {*LOWERED, *_OPENED, *LINEAR_ALGEBRA, *RANDOM, *restatements.FUNCTIONS}
-SUPPORTED = SUPPORTED - {fence_p.name} | {*routines.FUNCTIONS, *named(Kind.CALLBACK)}
+SUPPORTED = SUPPORTED - {fence_p.name, strided_p.name}
+SUPPORTED |= {*routines.FUNCTIONS, *samplers.FUNCTIONS, *windows.FUNCTIONS, *named(Kind.CALLBACK)}
 
 _MOST_LISTED = 12
 _HOIST = "if it does not depend on the carry, apply it to the whole sequence outside the loop"
@@ -53,10 +60,11 @@ def stand_in(eqn: Eqn, context: Context) -> Jaxpr | None:
     name = eqn.primitive.name
     if (known := called_jaxpr(eqn) or restatements.restated(eqn)) is not None:
         return known
+    for table in (routines, samplers, windows) if context.platform == "cpu" else ():
+        if table.applies_to(eqn):
+            return jaxprs.restate(eqn, table.FUNCTIONS[name])
     if name in LOWERED or name in _OPENED or name in _CONTROL:
         return None
-    if context.platform == "cpu" and routines.applies_to(eqn):
-        return jaxprs.restate(eqn, routines.FUNCTIONS[name])
     return implementation(eqn, context.platform)
 
 

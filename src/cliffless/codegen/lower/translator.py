@@ -29,6 +29,7 @@ from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.jaxpr.atoms import identity_of, size_of
 from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.ops import VIEWS, Kind, named
+from cliffless.perf.machine import ASSUMED_TRIPS
 
 RULES: dict[str, Callable[[Memory, Eqn], None]] = {
     **dict.fromkeys(named(Kind.REDUCTION), reductions.reduction),
@@ -42,6 +43,7 @@ RULES: dict[str, Callable[[Memory, Eqn], None]] = {
 
 MOST_COPIED = 256  # elements of a carry that is kept in scratch memory, close at hand
 _MOST_IN_REGISTERS = 16
+_REJECTION_ROUNDS = 3  # the only loops in a map are those of samplers
 _MOST_TRANSPOSED = 2**15  # elements of a carry that is kept there for its short axis to come first
 _MOST_NODES_TRIED_TWICE, _FEWEST_LANES, _FEWEST_SHARED_WEIGHTS = 150, 8, 256
 
@@ -58,10 +60,18 @@ def translate(region: Region, body: Body, lanes: Lanes, strict: bool) -> Transla
     translator = _Translator(
         memory, list(zip(places, body.results, strict=True)), region.reusable, loose_indices(body)
     )
+    for operand in body.outer() if lanes.fill_vectors else ():
+        if any(lanes.of(operand)) and 1 < memory.size(operand) <= MOST_COPIED:
+            readers = sum(any(x is operand for x in node.invars) for node in body.nodes)
+            if readers > 1 and operand not in lanes.recomputed:  # so that it is gathered only once
+                memory.save(operand)
     translator.run(body)
     memory.write_all(translator.unwritten)
     outputs, statements = tuple(place.buffer for place in places), tuple(memory.statements)
-    kernel = ir.Kernel(memory.buffers, outputs, lanes.axes, statements, translator.in_place)
+    is_repeatable = lanes.is_a_map and body.loop is None
+    kernel = ir.Kernel(
+        memory.buffers, outputs, lanes.axes, statements, translator.in_place, is_repeatable
+    )
     if strict:
         verify(kernel)
     return Translation(kernel, memory.operands)
@@ -182,7 +192,8 @@ class _Translator:
             with memory.inner_body(()) as test:
                 self.run(loop.test)
                 flag = self._any(loop.test.results[0])
-            memory.statements.append(ir.While(tuple(test), flag, tuple(step)))
+            trips = _REJECTION_ROUNDS if memory.lanes.is_a_map else ASSUMED_TRIPS
+            memory.statements.append(ir.While(tuple(test), flag, tuple(step), trips))
         for var, place in zip(loop.outvars, (*places, *(each[0] for each in stacks)), strict=True):
             memory.bind(var, place)
         self.unwritten = [pair for pair in self.unwritten if not any(pair[0] in s for s in stacks)]

@@ -5,9 +5,12 @@ from cliffless.codegen.cpu.loader import check_loading
 from cliffless.codegen.gpu.ptx import OLDEST_CAPABILITY
 from cliffless.codegen.llvm.library import check_llvm_loaded
 from cliffless.compat.jaxprs import Eqn
+from cliffless.jaxpr.atoms import size_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Declined
 from cliffless.passes.forms import FEWEST_STEPS
+
+_WIDE, _FEWEST_WIDE_STEPS = 2**17, 3  # as a search in a short table, for each of many values
 
 
 def check_kernels_can_run(context: Context) -> None:
@@ -32,7 +35,8 @@ def check_may_be_a_kernel(loop: Eqn, context: Context) -> None:
         raise Declined("sharding", "the program is sharded, and a kernel would gather it")
     if not loop.outvars:
         raise Declined("effect", "the steps have nothing but side effects")
-    if loop.params.get("length", FEWEST_STEPS) < FEWEST_STEPS:
+    is_wide = context.platform == "cpu" and max(map(size_of, loop.outvars)) >= _WIDE
+    if loop.params.get("length", FEWEST_STEPS) < (_FEWEST_WIDE_STEPS if is_wide else FEWEST_STEPS):
         raise Declined("too_small", f"the loop has fewer than {FEWEST_STEPS} steps")
 
 

@@ -1,27 +1,15 @@
 """Items in registers and in memory. Each is a tuple of int32 fields, compared in order."""
 
-import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
-import numpy as np
 from llvmlite import ir as llvm
 
+from cliffless.codegen.algorithms.compress import Item, scramble
 from cliffless.codegen.ir import INT32, INT64
-from cliffless.codegen.llvm.vectors import I8, I64, Code, Vector, unsigned
+from cliffless.codegen.llvm.vectors import Code, Vector
 
 LANES = 8
 ALL_LANES = 2**LANES - 1
-
-Item: TypeAlias = Sequence[Vector]
-
-
-def precedes(one: Item, other: Item) -> Vector:
-    result = one[-1] < other[-1]
-    for left, right in zip(one[-2::-1], other[-2::-1], strict=True):
-        result = (left < right) | (left.eq(right) & result)
-    return result
 
 
 def spread(item: Item) -> Item:
@@ -32,26 +20,6 @@ def lane_numbers(code: Code) -> Vector:
     return code.pack([code.constant(lane, INT32) for lane in range(LANES)])
 
 
-def mask_bits(mask: Vector) -> Vector:
-    """Lane i as bit i of an int64."""
-    builder = mask.code.builder
-    return mask.code.index(builder.zext(builder.bitcast(mask.value, I8), I64))
-
-
-def chosen_first(item: Item, bits: Vector) -> Item:
-    """Move the lanes whose bits are set to the front, and the others to the back."""
-    code = bits.code
-    row = code.offset(code.constant_bytes("permutations", _permutations()), bits, LANES)
-    order = code.load(row, unsigned(8), LANES).resized(INT32)
-    return [field.looked_up(order) for field in item]
-
-
-@functools.cache
-def _permutations() -> bytes:
-    is_set = np.arange(2**LANES)[:, None] >> np.arange(LANES) & 1
-    return np.argsort(-is_set, axis=1, kind="stable").astype(np.uint8).tobytes()
-
-
 def load_int(code: Code, array: llvm.Value, at: Vector | int) -> Vector:
     """An entry of an int32 array, widened for use as an index."""
     return code.load(code.offset(array, at, 4), INT32).resized(INT64)
@@ -59,13 +27,6 @@ def load_int(code: Code, array: llvm.Value, at: Vector | int) -> Vector:
 
 def store_int(value: Vector, array: llvm.Value, at: Vector | int) -> None:
     value.code.store(value.resized(INT32), value.code.offset(array, at, 4))
-
-
-def scramble(number: Vector) -> Vector:
-    """A cheap hash of an int64."""
-    for _ in range(2):
-        number = (number ^ (number >> 29)) * 0x2545F4914F6CDD1D
-    return number
 
 
 def random_below(limit: Vector, seed: Vector) -> Vector:

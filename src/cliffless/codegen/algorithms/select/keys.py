@@ -18,7 +18,7 @@ from cliffless.jaxpr.atoms import shape_of
 
 @dataclass(frozen=True)
 class Keys:
-    """A stage that gives the int32 keys of one item, the most significant first.
+    """A stage that gives the integer keys of one item, the most significant first.
 
     Axes of size 1 are left out of `before` and `after`, which lie around the sorted axis.
     """

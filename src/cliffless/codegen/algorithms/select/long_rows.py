@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from llvmlite import ir as llvm
 
+from cliffless.codegen.algorithms.compress import scramble
 from cliffless.codegen.algorithms.select import items, sieve
 from cliffless.codegen.algorithms.select.items import load_int, store_int
 from cliffless.codegen.algorithms.select.keys import Keys, Wanted
@@ -199,7 +200,7 @@ class _Rows:
     def _seed(self) -> Vector:
         """The stack's address varies between processes, so no input is always unlucky."""
         address = self._code.index(self._code.builder.ptrtoint(self._job.start, I64))
-        return items.scramble(address + self._job[ROW])
+        return scramble(address + self._job[ROW])
 
     def _select(self, ranks: llvm.Value, found: llvm.Value, *size_count_base: Vector) -> None:
         buffer = self._job.buffer

@@ -6,15 +6,9 @@ the expected time is linear whatever the input, and the result does not depend o
 
 from llvmlite import ir as llvm
 
+from cliffless.codegen.algorithms.compress import Item, chosen_first, mask_bits, precedes, scramble
 from cliffless.codegen.algorithms.select import items
-from cliffless.codegen.algorithms.select.items import (
-    LANES,
-    Columns,
-    Item,
-    load_int,
-    precedes,
-    store_int,
-)
+from cliffless.codegen.algorithms.select.items import LANES, Columns, load_int, store_int
 from cliffless.codegen.ir import INT32
 from cliffless.codegen.llvm.vectors import I64, POINTER, Code, Vector
 
@@ -51,7 +45,7 @@ def emit_quickselect(module: llvm.Module, fields: int) -> llvm.Function:
         with code.when(first < last):
             buffers = (code.offset(columns.start, start, 4) for columns in (spare, source))
             lists = (code.offset(array, first, 4) for array in (ranks, found))
-            numbers = pitch, end - start, last - first, base + start, items.scramble(seed + end)
+            numbers = pitch, end - start, last - first, base + start, scramble(seed + end)
             code.builder.call(code.function, [*buffers, *lists, *(n.value for n in numbers)])
 
     descend(code.constant(0), split, code.constant(0), on_the_left)
@@ -94,7 +88,7 @@ def _choose_pivot(
 ) -> Item:
     """The median of a sample, or a member that cuts closer to the ranks. Never its largest."""
     stratum = size // LANES
-    jitter = items.scramble(seed)
+    jitter = scramble(seed)
     drawn = [
         source.load(stratum * i + (((jitter >> 6 * i) & 0xFFFF) * stratum >> 16))
         for i in range(LANES)
@@ -106,7 +100,7 @@ def _choose_pivot(
     rank = rank.at_most(highest * (LANES + 1) // size + 1).at_least(
         lowest * (LANES + 1) // size - 2
     )
-    bits = items.mask_bits(ranks.eq(rank.resized(INT32).broadcast(LANES)))
+    bits = mask_bits(ranks.eq(rank.resized(INT32).broadcast(LANES)))
     return items.spread(sample.load((bits - 1).intrinsic("ctpop")))
 
 
@@ -119,14 +113,14 @@ def _partition(code: Code, source: Columns, target: Columns, size: Vector, pivot
     odd = size % LANES
     item = source.load(0, LANES)
     is_real = (code.constant(1) << odd) - 1
-    late = items.mask_bits(precedes(pivot, item)) & is_real
-    target.store(items.chosen_first(item, is_real ^ late), 0)
-    target.store(items.chosen_first(item, late ^ items.ALL_LANES), size - LANES)
+    late = mask_bits(precedes(pivot, item)) & is_real
+    target.store(chosen_first(item, is_real ^ late), 0)
+    target.store(chosen_first(item, late ^ items.ALL_LANES), size - LANES)
 
     def step(at: Vector, front: Vector) -> list[Vector]:
         item = source.load(at, LANES)
-        early = items.mask_bits(precedes(pivot, item)) ^ items.ALL_LANES
-        moved = items.chosen_first(item, early)
+        early = mask_bits(precedes(pivot, item)) ^ items.ALL_LANES
+        moved = chosen_first(item, early)
         target.store(moved, front)
         target.store(moved, front + (size - at) - LANES)
         return [front + early.intrinsic("ctpop")]

@@ -16,14 +16,12 @@ from cliffless.codegen.llvm.vectors import Code, Vector
 Indices = Mapping[ir.Axis, Vector]
 
 
-class Operands:
-    """The kernel's data pointers, loaded once at the start of a function."""
+class KeyReader:
+    """Computes keys from the kernel's first operands, whose pointers it loads once."""
 
     def __init__(self, code: Code, table: llvm.Value, keys: Keys) -> None:
-        pointers = (pointer_at(code, table, number) for number in range(len(keys.inputs) + 2))
-        *inputs, self.ranks, self.result = pointers
         self._code, self._keys = code, keys
-        self._inputs = dict(zip(keys.inputs, inputs, strict=True))
+        self._inputs = {each: pointer_at(code, table, i) for i, each in enumerate(keys.inputs)}
 
     def read(
         self, fixed: Indices, along: tuple[ir.Axis, ...], first: Vector, count: int = LANES
@@ -40,3 +38,11 @@ class Operands:
 
     def read_one(self, row: Indices, position: Vector) -> list[Vector]:
         return self.read(row, (self._keys.position,), position, 1)
+
+
+class Operands(KeyReader):
+    """Those of a selection, which also has the wanted ranks and a result."""
+
+    def __init__(self, code: Code, table: llvm.Value, keys: Keys) -> None:
+        super().__init__(code, table, keys)
+        self.ranks, self.result = (pointer_at(code, table, len(keys.inputs) + i) for i in (0, 1))

@@ -8,7 +8,8 @@ from functools import partial
 
 from llvmlite import ir as llvm
 
-from cliffless.codegen.algorithms.select.items import LANES, Columns, precedes
+from cliffless.codegen.algorithms.compress import precedes
+from cliffless.codegen.algorithms.select.items import LANES, Columns
 from cliffless.codegen.algorithms.select.keys import Keys, Wanted
 from cliffless.codegen.algorithms.select.reader import Operands
 from cliffless.codegen.cpu.handler import Routine

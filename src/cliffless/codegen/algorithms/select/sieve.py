@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from llvmlite import ir as llvm
 
+from cliffless.codegen.algorithms.compress import Item, chosen_first, mask_bits, precedes
 from cliffless.codegen.algorithms.select import items
-from cliffless.codegen.algorithms.select.items import LANES, Columns, Item, precedes
+from cliffless.codegen.algorithms.select.items import LANES, Columns
 from cliffless.codegen.algorithms.select.keys import Keys
 from cliffless.codegen.algorithms.select.quickselect import FEW
 from cliffless.codegen.algorithms.select.reader import Operands
@@ -73,12 +74,12 @@ def emit_sieve(module: llvm.Module, keys: Keys, has_low: bool, has_high: bool) -
     def classify(first: Vector, positions: Vector) -> tuple[Item, Vector, Vector]:
         """The lanes before and inside, as bits: LLVM would narrow and widen vectors of flags."""
         item, none = [*operands.read(row, (keys.position,), first), positions], code.constant(0)
-        before = items.mask_bits(precedes(item, low)) if has_low else none
-        after = items.mask_bits(precedes(high, item)) if has_high else none
+        before = mask_bits(precedes(item, low)) if has_low else none
+        after = mask_bits(precedes(high, item)) if has_high else none
         return item, before, (before | after) ^ items.ALL_LANES
 
     def keep(item: Item, inside: Vector, count: Vector) -> Vector:
-        kept.store(items.chosen_first(item, inside), count)
+        kept.store(chosen_first(item, inside), count)
         return count + inside.intrinsic("ctpop")
 
     def positions_from(first: Vector) -> Vector:
