@@ -80,4 +80,6 @@ def applies_to(eqn: Eqn) -> bool:
     if name not in ("random_gamma", "random_poisson"):
         return aval_of(eqn.invars[-1]).dtype == np.float32
     with eqn.ctx.manager:  # otherwise a sample's bits depend on more than its own position
-        return is_threefry_key(aval_of(eqn.invars[0]).dtype) and jax.config.jax_threefry_partitionable
+        return (
+            is_threefry_key(aval_of(eqn.invars[0]).dtype) and jax.config.jax_threefry_partitionable
+        )

@@ -42,9 +42,10 @@ def storing_seconds(size: int, machine: Machine) -> float:
     return 1e-9 * _STORED_BYTE * size / machine.speed_up(_pieces(size))
 
 
-def tree_seconds(entries: int, machine: Machine) -> float:
-    """For slicing and interleaving so many entries, at every level of an `associative_scan`."""
-    return 1e-9 * _TREE_ENTRY * entries / machine.speed_up(_pieces(entries))
+def tree_seconds(entries: int, arrays: int, machine: Machine) -> float:
+    """For slicing and interleaving so many entries, through the arrays of an `associative_scan`."""
+    moving = 1e-9 * _TREE_ENTRY * entries / machine.speed_up(_pieces(entries))
+    return moving + arrays * machine.rates["xla launch"]
 
 
 def _pieces(size: float) -> float:

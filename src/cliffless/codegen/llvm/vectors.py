@@ -318,7 +318,9 @@ class Code:
 
         def register(first: int) -> llvm.Value:
             is_there = self.constants(np.arange(first, first + lanes) < size, BOOL)
-            return self.load(self.offset(table, first, dtype.itemsize), whole, lanes, is_there).value
+            return self.load(
+                self.offset(table, first, dtype.itemsize), whole, lanes, is_there
+            ).value
 
         pairs = {at: (register(at), register(at + lanes)) for at in range(0, size, 2 * lanes)}
         pieces = []
@@ -358,7 +360,9 @@ class Code:
         half = (len(vectors) + 1) // 2
         first, rest = self.joined(vectors[:half]), self.joined(vectors[half:])
         width, rest = first.width + rest.width, rest.shuffled(np.arange(first.width) % rest.width)
-        value = self.builder.shuffle_vector(first.value, rest.value, _shuffle_mask((*range(width),)))
+        value = self.builder.shuffle_vector(
+            first.value, rest.value, _shuffle_mask((*range(width),))
+        )
         return Vector(self, value, first.dtype, width)
 
     def assemble(

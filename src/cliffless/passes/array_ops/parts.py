@@ -172,7 +172,11 @@ def _scatter(eqn: Eqn, values: Values) -> Part | None:
         return [getattr(lax, f"scatter_{op}")(tables, places[..., None], new, numbers, mode="drop")]
 
     def merged(tables: Any, old: Any) -> list[Any]:
-        return [getattr(lax, op)(old, getattr(lax, "reduce_sum" if op == "add" else f"reduce_{op}")(tables, [0]))]
+        return [
+            getattr(lax, op)(
+                old, getattr(lax, "reduce_sum" if op == "add" else f"reduce_{op}")(tables, [0])
+            )
+        ]
 
     return Part(eqn, eqn.invars[1:], by_blocks, merged, late=eqn.invars[:1])
 

@@ -2,6 +2,7 @@
 
     for t in range(n): h = f(h, x[t]); ys.append(h)   ->   scan(f, h, x)
     scan(f, h, x, unroll=True)                        ->   scan(f, h, x, unroll=k)
+    associative_scan(f, x)                            ->   a scan, by the rules in `trees`
 
 Preconditions:
 1. The same operations repeat, wired alike, often enough to be slow to compile (`candidates`).
@@ -37,6 +38,7 @@ from cliffless.passes.reroll.offers import unroll_of
 from cliffless.passes.reroll.padding import without_pad_chains
 from cliffless.passes.reroll.pallas import with_static_slices
 from cliffless.passes.reroll.residuals import with_fewer_residuals
+from cliffless.passes.reroll.trees import with_trees_rolled
 from cliffless.passes.reroll.triangles import with_lengths_as_operands
 from cliffless.passes.reroll.wiring import Loop, Wiring
 from cliffless.perf.effort import effort_of
@@ -48,6 +50,7 @@ _MOST_EQUATIONS_LEFT_TO_A_KERNEL = 600
 
 def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
     findings: list[Finding] = []
+    jaxpr = with_trees_rolled(jaxpr, context, findings)
     for round_ in range(_ROUNDS if len(jaxpr.eqns) >= FEWEST_STEPS else 0):
         # The steps are made alike first. That is kept only if something then rolls.
         prepared = _made_alike(jaxpr, context, is_first=not round_)

@@ -1,0 +1,89 @@
+"""The tree of an `associative_scan` becomes a scan that computes the same tree in one pass.
+
+    associative_scan(f, xs)   ->   scan(step, stacks, blocks_of(xs))
+
+Nothing is reassociated, so results are stock's even if `f` is not associative.
+
+Preconditions:
+1. Every level applies the same function, to each position by itself (`matching`).
+2. Nothing else uses a level's values, as a gradient does.
+3. The scan becomes a CPU kernel, which is expected to be no slower than the tree.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from cliffless.compat import jaxprs
+from cliffless.compat.jaxprs import Eqn, Jaxpr
+from cliffless.jaxpr import calls
+from cliffless.jaxpr.atoms import bytes_of, size_of
+from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.context import Context
+from cliffless.jaxpr.dataflow import live_eqns, producers, read_past_copies
+from cliffless.jaxpr.findings import Declined, Finding
+from cliffless.jaxpr.scans import Scan
+from cliffless.jaxpr.sources import source_of
+from cliffless.passes.kernel.availability import cpu_kernels_can_run
+from cliffless.passes.kernel.cpu import kernel_for
+from cliffless.passes.reroll.trees.matching import Tree, spreads_evenly, trees_in
+from cliffless.passes.reroll.trees.streaming import streamed
+from cliffless.perf import xla_arrays
+from cliffless.perf.choice import Candidate, Estimate, choose
+from cliffless.perf.machine import machine_for
+
+_FEWEST_PADS = 8  # two for each level
+_SLOWER = Declined("slower", "XLA's code for the tree is expected to be faster than one pass")
+
+
+def with_trees_rolled(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
+    is_possible = not (context.is_early or context.partitioned or context.in_kernel)
+    if not is_possible or sum(map(spreads_evenly, jaxpr.eqns)) < _FEWEST_PADS:
+        return jaxpr
+    if not cpu_kernels_can_run(context):
+        return jaxpr
+    flat = eqns = read_past_copies(list(calls.flatten(jaxpr.eqns, lambda *_: True)), jaxpr.outvars)
+    for tree in trees_in(flat):
+        source, subject = source_of(tree.roots), f"an `associative_scan` of {tree.length:,} steps"
+        try:
+            eqns = _rolled(tree, jaxprs.with_eqns(jaxpr, eqns), context)
+        except Declined as reason:
+            findings.append(reason.finding("reroll", source, f"{subject} stays a tree: "))
+        else:
+            findings.append(Finding("reroll", True, source, f"{subject} became one scan"))
+    return jaxpr if eqns is flat else jaxprs.with_eqns(jaxpr, eqns)
+
+
+def _rolled(tree: Tree, jaxpr: Jaxpr, context: Context) -> list[Eqn]:
+    new = _written(tree, is_typical=False)
+    replaced = dict.fromkeys(tree.roots, list[Eqn]()) | {tree.roots[0]: new}
+    eqns = live_eqns(jaxprs.with_replaced(jaxpr, replaced).eqns, jaxpr.outvars)
+    if not producers(eqns).keys().isdisjoint(tree.inner):
+        raise Declined("gradient", "its levels have other uses, as they do in a gradient")
+    # An estimate cannot know that the merges of a step are one on average, so it is shown one.
+    scans = (next(_scans_in(each)) for each in (_written(tree, is_typical=True), new))
+    seconds, is_accepted = (kernel_for(scan, context) for scan in scans)
+    if seconds is None or is_accepted is None:
+        raise Declined("primitive", "its function would not become a kernel")
+    machine, live = machine_for("cpu"), set(eqns)
+    written = xla_arrays.tree_seconds(sum(map(size_of, tree.elements)), len(tree.inner), machine)
+    written += sum(xla_arrays.least_seconds(e, machine) for e in jaxpr.eqns if e not in live)
+    if __import__("os").environ.get("DBG"):
+        print("   ", written, seconds)
+    return choose(
+        Estimate(written), [Candidate("scan", Estimate(seconds), lambda: eqns, _SLOWER)], machine
+    )
+
+
+def _written(tree: Tree, is_typical: bool) -> list[Eqn]:
+    out = Builder(tree.roots[0])
+    invariants = tree.function.invars[2 * len(tree.elements) :]
+    results = out.apply_many(partial(streamed, tree, is_typical), *tree.elements, *invariants)
+    for root, component in zip(tree.roots, tree.components, strict=True):
+        out.define(root.outvars[0], results[component])
+    outputs = [root.outvars[0] for root in tree.roots]
+    alone = jaxprs.new_jaxpr([*dict.fromkeys([*tree.elements, *invariants])], outputs, out.eqns)
+    return list(jaxprs.without_dead_code(alone).eqns)
+
+
+def _scans_in(eqns: Sequence[Eqn]) -> Iterator[Scan]:
+    return (Scan(eqn) for eqn in eqns if eqn.primitive.name == "scan")
