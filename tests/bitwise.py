@@ -62,6 +62,13 @@ def selects(fn, *args, **options):
     return " | ".join(finding.detail for finding in outcome.applied("select"))
 
 
+def cures(fn, *args, **options):
+    """Assert stock's results, and that `array_ops` applies."""
+    outcome = check(fn, *args, **options)
+    assert outcome.applied("array_ops"), outcome.reasons("array_ops")
+    return outcome
+
+
 def rewritten_for(platform, fn, *args):
     """The flat results of the form for another platform, run on the CPU, and whether it is new."""
     jaxpr = jax.make_jaxpr(fn)(*args)

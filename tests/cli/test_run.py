@@ -61,6 +61,7 @@ def test_a_script_is_rewritten_and_reported(tmp_path):
     assert {(f["program"], f["kind"], f["applied"]) for f in report["findings"]} == {
         ("states", "kernel", True),
         ("ordered", "select", False),
+        ("ordered", "array_ops", True),
         ("median", "select", True),
     }
     programs = {program["name"]: program for program in report["programs"]}

@@ -50,7 +50,7 @@ def test_json(outcome, tmp_path):
     outcome.report.save(tmp_path / "report.json")
     saved = json.loads((tmp_path / "report.json").read_text())
     assert saved == outcome.report.to_dict()
-    declined, applied = saved["findings"]
+    declined, applied, _ = saved["findings"]
     assert (applied["kind"], applied["applied"], applied["advice"]) == ("kernel", True, "")
     assert declined["code"] == "return jnp.sort(y.ravel())"
     assert declined["detail"] == f"{declined['reason']}; {declined['advice']}"

@@ -26,13 +26,14 @@ from cliffless.perf.choice import Estimate
 from cliffless.perf.machine import Machine
 
 _FEWEST_IN_A_VECTOR, _SHORTEST_VECTORISED_AXIS = 8, 16
+_MOST_COMPILE_SECONDS = 0.3
 _FEWEST_READS_OF_A_COPY, _MOST_SCATTERED = 16, 64
 
 
 def map_plans(
     eqns: Sequence[Eqn], results: Sequence[Var], context: Context, machine: Machine
 ) -> Iterator[tuple[Plan, Estimate]]:
-    """Each plan, whose estimate has the bytes of its temporaries. Raises `Declined` without lanes."""
+    """Each plan, with the bytes of its temporaries in its estimate. It may raise `Declined`."""
     eqns, originals = _with_own_operands(eqns)
     region = Region(producers(eqns), [Result(var, (var,)) for var in results])
     body = tidied(opened(region, context)[0], "cpu")
@@ -50,6 +51,8 @@ def map_plans(
         inputs = [originals.get(x, x) if isinstance(x, Var) else x for x in operands]
         for schedule in schedules(kernel, machine):
             if (schedule.group.lane is not None) == layout.fill_vectors:
+                if schedule.compile_seconds > _MOST_COMPILE_SECONDS:
+                    schedule = replace(schedule, group=replace(schedule.group, is_compact=True))
                 seconds = machine.seconds(schedule.usage)
                 copied = sum(map(bytes_of, turned.values()))
                 estimate = Estimate(

@@ -111,7 +111,7 @@ fence_p = core.Primitive("cliffless_fence")
 fence_p.def_abstract_eval(lambda x: x)
 
 
-# Reads its operand at affine positions, and gives its second operand outside it. Only kernels lower it.
+# Reads an array at affine positions, and gives a filler outside it. Only kernels lower it.
 strided_p = core.Primitive("cliffless_strided")
 strided_p.def_abstract_eval(
     lambda x, _, *, shape, sources: x.update(

@@ -15,5 +15,5 @@ def one_gamma_gradient(shape: Any, sample: Any) -> Any:
 
 
 def one_poisson(key: Any, rate: Any, counter: tuple[Any, Any], dtype: Any) -> Any:
-    """`counter` has the two words of its position. Only versions with `random_poisson` have this."""
+    """`counter` has its position. Only the versions with a `random_poisson` have this."""
     return vars(random)["_poisson_one_key"](key, rate, (), dtype, counter)

@@ -5,6 +5,7 @@ Each function has its primitive's operands and parameters.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +20,8 @@ from cliffless.jaxpr.atoms import size_of
 from cliffless.jaxpr.axes import Shape, Stride
 from cliffless.jaxpr.primitives import has_plain_precision
 
-_REDUCERS: dict[str, Any] = {"sum": lax.reduce_sum, "max": lax.reduce_max, "min": lax.reduce_min}
+_WINDOW_PARAMETERS = "window_strides", "rhs_dilation", "padding", "lhs_dilation"
+_MOST_CHOICES = 64  # in a window of a pooling's gradient: they are written out
 
 
 def stride(steps: Mapping[int, int], start: int = 0, divisor: int = 1) -> Stride:
@@ -67,9 +69,6 @@ def grouped_convolution(x: jax.Array, weights: jax.Array, **params: Any) -> jax.
     return lax.reduce_sum(first * second, range(len(sizes), len(shape)))
 
 
-_WINDOW_PARAMETERS = "window_strides", "rhs_dilation", "padding", "lhs_dilation"
-
-
 def features_joined(grouped: jax.Array, *, dimension_numbers: Any, **_: Any) -> jax.Array:
     axis = dimension_numbers.out_spec[1]
     return lax.collapse(grouped, axis, axis + 2)
@@ -93,22 +92,14 @@ def _windows(x: jax.Array, fill: Any, **params: Any) -> jax.Array:
     return strided(x, (*places, *taps), sources, fill)
 
 
-def _pooling(name: str) -> Callable[..., list[jax.Array]]:
-    def pooled(x: jax.Array, **params: Any) -> list[jax.Array]:
-        windows = _windows(x, neutral("add" if name == "sum" else name, x.dtype), **params)
-        return [_REDUCERS[name](windows, range(x.ndim, windows.ndim))]
-
-    return pooled
-
-
-def _tap_numbers(sizes: Shape, before: Shape) -> jax.Array:
-    """Counts through a window's entries, along axes that follow those `before`."""
-    shape = (*before, *sizes)
-    counts = (lax.broadcasted_iota(np.int32, shape, len(before) + i) for i in range(len(sizes)))
-    return sum((n * np.int32(math.prod(sizes[i + 1 :])) for i, n in enumerate(counts)), np.int32(0))  # type: ignore[return-value]
+def _pooled(
+    op: str, reduce: Callable[..., jax.Array], x: jax.Array, **params: Any
+) -> list[jax.Array]:
+    windows = _windows(x, neutral(op, x.dtype), **params)
+    return [reduce(windows, range(x.ndim, windows.ndim))]
 
 
-def chosen_taps(x: jax.Array, *, select_prim: Any, **params: Any) -> jax.Array:
+def _chosen_taps(x: jax.Array, *, select_prim: Any, **params: Any) -> jax.Array:
     """Which entry of each window gets the gradient of a pooling: the last that overtakes.
 
     JAX pads with the worst value, and padding that is chosen takes the gradient away.
@@ -126,7 +117,7 @@ def chosen_taps(x: jax.Array, *, select_prim: Any, **params: Any) -> jax.Array:
     return chosen.astype(np.int8)
 
 
-def unpooled(source: jax.Array, chosen: jax.Array, shape: Shape, **params: Any) -> jax.Array:
+def _unpooled(source: jax.Array, chosen: jax.Array, shape: Shape, **params: Any) -> jax.Array:
     """Each entry sums the gradients of the windows that chose it."""
     taps, sources = list[int](), []
     for axis, size in enumerate(params["window_dimensions"]):
@@ -134,20 +125,24 @@ def unpooled(source: jax.Array, chosen: jax.Array, shape: Shape, **params: Any) 
         sources.append(stride(steps, params["padding"][axis][0], params["window_strides"][axis]))
         taps += [size] * (size > 1)
     gradients, choices = (strided(each, (*shape, *taps), sources) for each in (source, chosen))
-    is_chosen = choices.astype(np.int32) == _tap_numbers(tuple(taps), shape)
+    numbers = lax.full(gradients.shape, 0, np.int32)
+    for axis, size in enumerate(taps, len(shape)):
+        numbers = numbers * size + lax.broadcasted_iota(np.int32, gradients.shape, axis)
+    is_chosen = choices.astype(np.int32) == numbers
     return lax.reduce_sum(jnp.where(is_chosen, gradients, 0), range(len(shape), gradients.ndim))
 
 
 def _select_and_scatter_add(source: jax.Array, x: jax.Array, **params: Any) -> list[jax.Array]:
-    return [unpooled(source, chosen_taps(x, **params), x.shape, **params)]
+    return [_unpooled(source, _chosen_taps(x, **params), x.shape, **params)]
 
 
 FUNCTIONS: dict[str, Callable[..., list[jax.Array]]] = {
     "conv_general_dilated": _convolution,
     "select_and_scatter_add": _select_and_scatter_add,
+    "reduce_window_sum": partial(_pooled, "add", lax.reduce_sum),
+    "reduce_window_max": partial(_pooled, "max", lax.reduce_max),
+    "reduce_window_min": partial(_pooled, "min", lax.reduce_min),
 }
-FUNCTIONS |= {f"reduce_window_{name}": _pooling(name) for name in _REDUCERS}
-_MOST_CHOICES = 64  # they are written out
 
 
 def has_plain_arrays(eqn: Eqn) -> bool:

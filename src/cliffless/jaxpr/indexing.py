@@ -30,6 +30,14 @@ class Indexing:
     index_axes: tuple[int, ...]
     drops: bool
 
+    @property
+    def is_by_rows(self) -> bool:
+        """Whether each row of the last axis has its own list of single entries."""
+        last = len(self.window) - 1
+        is_batched = self.batching == {axis: axis for axis in range(last)}
+        is_listed = len(self.index_axes) == last + 1 and not self.window_axes
+        return is_batched and is_listed and self.indexed == (last,)
+
 
 def indexing_of(eqn: Eqn) -> Indexing:
     """For a gather or any kind of scatter."""

@@ -197,6 +197,7 @@ OPS: dict[str, Op] = {
 
     **_each("random_bits threefry2x32", Op(Kind.RANDOM, TRANSCENDENTAL)),
     **_each("random_seed random_split random_fold_in iota_2x32_shape", Op(Kind.RANDOM, NOTHING)),
+    **_each("random_gamma random_gamma_grad random_poisson", _OPAQUE),  # counted as lowered
     "rng_uniform": Op(work=TRANSCENDENTAL),
 
     **_each("jit remat2", Op(Kind.CALL, bodies=("jaxpr",))),

@@ -138,10 +138,10 @@ class Pipeline:
 
 def may_hold_a_cliff(jaxpr: Jaxpr) -> bool:
     """A quick test that spares most eager operations the passes."""
-    if not _is_long_or_has_a_suspect(jaxpr):
-        return False
     if _has_symbolic_shapes(jaxpr):
-        return True  # for the finding
+        return _is_long_or_has_a_suspect(jaxpr)  # for the finding
+    if not (_is_long_or_has_a_suspect(jaxpr) or array_ops.holds_a_suspect(jaxpr)):
+        return False
     # Generating a kernel for a small `jnp.median` would take longer than all its calls.
     is_small = sum(map(bytes_of, jaxpr.invars)) < _LARGE_OPERAND_BYTES
     return not is_small or definition_of(jaxpr) is not None or _has_a_users_line(jaxpr)

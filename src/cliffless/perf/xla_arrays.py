@@ -16,9 +16,10 @@ from cliffless.perf.xla import SCALAR_CYCLES
 
 # A kernel takes about 0.1 s to make. With less to gain, that would take a thousand calls to repay.
 LEAST_CLIFF_SECONDS = 0.25e-3
+NANOSECOND = 1e-9
 
 _ELEMENTS_PER_THREAD, _SHORT_ROW, _LONGEST_UNROLLED_SEARCH = 2**15, 8, 32
-_STORED_BYTE, _TREE_ENTRY = 0.08, 2
+_STORED_BYTE = 0.08
 
 
 def cliff_seconds(eqn: Eqn, machine: Machine) -> float:
@@ -27,24 +28,25 @@ def cliff_seconds(eqn: Eqn, machine: Machine) -> float:
     if rule is None or not all(map(size_of, (*eqn.invars, *eqn.outvars))):
         return 0
     nanoseconds, pieces = rule(eqn)
-    return 1e-9 * nanoseconds / machine.speed_up(pieces)
+    return NANOSECOND * nanoseconds / machine.speed_up(pieces)
 
 
 def least_seconds(eqn: Eqn, machine: Machine) -> float:
     """Its cliff, or else its arithmetic in full vectors."""
     size, op = max(map(size_of, (*eqn.invars, *eqn.outvars)), default=0), op_of(eqn)
     each = 0.02 * op.cycles if op.cycles < SCALAR_CYCLES else 3
-    return cliff_seconds(eqn, machine) or 1e-9 * each * size / machine.speed_up(_pieces(size))
+    return cliff_seconds(eqn, machine) or NANOSECOND * each * size / machine.speed_up(_pieces(size))
 
 
 def storing_seconds(size: int, machine: Machine) -> float:
     """For writing a temporary of so many bytes, and reading it again."""
-    return 1e-9 * _STORED_BYTE * size / machine.speed_up(_pieces(size))
+    return NANOSECOND * _STORED_BYTE * size / machine.speed_up(_pieces(size))
 
 
-def tree_seconds(entries: int, arrays: int, machine: Machine) -> float:
+def tree_seconds(entries: int, length: int, arrays: int, machine: Machine) -> float:
     """For slicing and interleaving so many entries, through the arrays of an `associative_scan`."""
-    moving = 1e-9 * _TREE_ENTRY * entries / machine.speed_up(_pieces(entries))
+    each = 7 if entries <= _SHORT_ROW * length else 3  # short rows fill no vector
+    moving = NANOSECOND * each * entries / machine.speed_up(_pieces(entries))
     return moving + arrays * machine.rates["xla launch"]
 
 

@@ -30,7 +30,7 @@ def scanning(step):
     ("function", "cause", "named"),
     [
         (lambda x: jnp.fft.fft(x).real, "primitive", "`fft`"),
-        (lambda x: lax.digamma(abs(x) + 1), "primitive", "`digamma`"),
+        (lambda x: lax.zeta(abs(x) + 2, 1.0), "primitive", "`zeta`"),
         (lambda x: lax.cumlogsumexp(x), "primitive", "`cumlogsumexp`"),
         (lambda x: jnp.sqrt(x + 1j).real, "dtype", "`sqrt`"),
         (lambda x: x.astype(np.float16).astype(x.dtype), "dtype", "float16"),
@@ -79,7 +79,7 @@ def test_a_disabled_pass():
 
 def test_short_loops():
     assert declined(scanning(lambda h, x: (h + x, None)), X[:3]).cause == "too_small"
-    nested = scanning(lambda h, _: (lax.digamma(indrnn_scan(X + h, W).sum(0) ** 2 + 9), None))
+    nested = scanning(lambda h, _: (lax.zeta(indrnn_scan(X + h, W).sum(0) ** 2 + 9, 1.0), None))
     assert check(nested, X).causes("kernel") == {"primitive", "too_small"}
 
 

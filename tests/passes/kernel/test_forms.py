@@ -253,14 +253,14 @@ def test_a_decline_lists_every_blocker_with_its_lines():
 
     def step(h, x):
         h = jnp.fft.fft(h).real
-        h = jnp.convolve(h, x, "same")
+        h = lax.zeta(h, x)
         return l2_loss(h.astype(jnp.float16)).astype(h.dtype), None
 
     (finding,) = explained(lambda xs: lax.scan(step, xs[0], xs), normal(9, 4)).findings
     first = step.__code__.co_firstlineno
     assert finding.cause == "primitive"
     assert f"`fft` (at test_forms.py:{first + 1})" in finding.detail
-    assert f"`conv_general_dilated` (at test_forms.py:{first + 2})" in finding.detail
+    assert f"`zeta` (at test_forms.py:{first + 2})" in finding.detail
     assert re.search(
         rf"float16 \(at optax/\S+:\d+, from test_forms.py:{first + 3}\)", finding.detail
     )

@@ -43,7 +43,7 @@ def test_declines(fn, cause):
     assert not outcome.applied("select")
     assert cause in outcome.causes("select")
     jaxpr = jax.make_jaxpr(fn)(X)
-    assert rewrite(jaxpr) is jaxpr
+    assert rewrite(jaxpr, disable=["array_ops"]) is jaxpr
 
 
 def test_an_empty_slice():
@@ -65,8 +65,8 @@ def test_a_gradient_that_multiplies_zeros_by_sorted_values_needs_them_all():
 
 def test_an_axis_of_two_to_the_31(x64):
     spec = jax.ShapeDtypeStruct((2**31,), np.int8)
-    (finding,) = cliffless.explain(lambda x: jnp.argsort(x)[:5])(spec).findings
-    assert finding.cause == "array_size"
+    findings = cliffless.explain(lambda x: jnp.argsort(x)[:5])(spec).findings
+    assert {finding.cause for finding in findings} == {"array_size"}
 
 
 def test_the_longest_axis_costs_no_time_or_memory_to_analyse():

@@ -27,7 +27,7 @@ _ENTRIES_PER_THREAD, _MOST_COLUMNS, _FEWEST_COLUMNS, _PREFETCHED_BYTES = 2**16, 
 
 @dataclass(frozen=True)
 class Running:
-    """An array of shape (`rows`, `length`, `columns`), and a key of `scalar.EMITTERS` or LOGADDEXP."""
+    """Along the middle of three axes. `op` is a key of `scalar.EMITTERS`, or LOGADDEXP."""
 
     op: str
     dtype: np.dtype

@@ -21,12 +21,16 @@ FEWEST_IN_A_VECTOR = 3  # shuffling a pair takes longer than computing it twice
 
 @dataclass(frozen=True)
 class Group:
-    """The lanes that run together: `width` of them along `lane`."""
+    """The lanes that run together: `width` of them along `lane`.
+
+    If it `is_compact`, no stage is written out, which spares LLVM most of its time.
+    """
 
     vector_bytes: int
     lane: ir.Axis | None = None
     width: int = 1
     aliases: Mapping[ir.Buffer, ir.Buffer] = field(default_factory=dict)  # see `Kernel.in_place`
+    is_compact: bool = False
 
     @property
     def padded(self) -> int:
@@ -97,7 +101,7 @@ def tile_of(stage: ir.Stage, group: Group) -> Tile:
     sizes = [s.buffer.dtype.itemsize for s in statements if isinstance(s, ir.Load | ir.Store)]
     per_register = max(1, group.vector_bytes // max(4, *sizes))
     weight = sum(cycles_of(s, 1, 1) for s in computes) + len(sizes) / 2
-    affordable = max(1, int(_CODE_BUDGET / weight))
+    affordable = 1 if group.is_compact else max(1, int(_CODE_BUDGET / weight))
     sums = any(isinstance(s, ir.Loop) for s in statements)
     registers = min(affordable, _VECTORS_PER_SUM_TILE if sums else _VECTORS_PER_TILE)
     if sums and len(stage.axes) == 1 and group.lane is None:

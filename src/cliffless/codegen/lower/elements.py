@@ -153,6 +153,7 @@ class Elements(abc.ABC):
             if source.divisor > 1:
                 whole, rest = (do(op, narrow, Constant(_UINT32, source.divisor)) for op in _DIVMOD)
                 tests.append(do("eq", rest, Constant(_UINT32, 0)))
+                whole = do("min", whole, Constant(_UINT32, size))  # a stray masked load is slow
                 position = Affine.of(do.convert(whole, ir.INT64))
             moved.append(position)
         if not tests:

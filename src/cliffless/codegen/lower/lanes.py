@@ -6,7 +6,7 @@ independent unless some operation reads or writes one of its positions for anoth
 
 import copy
 import math
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from cliffless.codegen.ir import Axis
@@ -47,7 +47,6 @@ class Lanes:
     """
 
     is_a_map = fill_vectors = False
-    _windowed: Set[Var] = frozenset()
 
     def __init__(
         self, body: Body | None = None, *, sharded: bool = False, at_most_one: bool = False
@@ -75,9 +74,7 @@ class Lanes:
         A short one is left to each lane, whose positions along it then share their work.
         """
         self = cls()
-        windows = (node for node in body.nodes if name_of(node) == "cliffless_strided")
-        self._windowed = set(variables(node.invars[0] for node in windows))
-        self.is_a_map, self._cut, self._anywhere = True, [], _read_in_parts(body, self._windowed)
+        self.is_a_map, self._cut, self._anywhere = True, [], _read_in_parts(body)
         self._link_all(body)
         self._keep_unstored(body.nodes)
         first, *others = (
@@ -165,7 +162,7 @@ class Lanes:
             self._parents[self._class_of(source, a)] = self._class_of(result, b)
         lost = [a for a, size in enumerate(before) if size > 1 and a not in linked]
         if self.is_a_map and all(before[a] <= _LONGEST_OWN for a in lost):
-            is_lookup &= isinstance(source, Var) and source in self._windowed
+            is_lookup = False  # so short a part is better stored than computed for each reader
         if lost and is_lookup and isinstance(source, Var) and source in self._anywhere:
             self._cut.append(source)
         else:
@@ -215,14 +212,15 @@ def _is_a_cut(node: Node) -> bool:
     return is_on_demand(node) and (kind_of(node) is Kind.VIEW or name_of(node) in _CUTS)
 
 
-def _read_in_parts(body: Body, windowed: Set[Var]) -> set[Var]:
+def _read_in_parts(body: Body) -> set[Var]:
     """In a map: views of operands, and what windows are cut from, if operands alone give it."""
     plain, views = set(body.outer()), set(body.outer())
     for node in filter(is_on_demand, body.nodes):
         arrays = [var for var in variables(node.invars) if size_of(var) > 1]
         plain.update(node.outvars if plain.issuperset(arrays) else ())
         views.update(node.outvars if _is_a_cut(node) and views.issuperset(arrays) else ())
-    return (views | (plain & windowed)) - set(variables(body.results))
+    cut = variables(node.invars[0] for node in body.nodes if name_of(node) == "cliffless_strided")
+    return (views | plain.intersection(cut)) - set(variables(body.results))
 
 
 def _from_operands_alone(body: Body, loop: Loop) -> set[Var]:

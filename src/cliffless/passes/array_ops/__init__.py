@@ -1,6 +1,10 @@
 """The `array_ops` pass: an operation on whole arrays that XLA's CPU code does badly gets a kernel.
 
     (p[:, None] - p[None]) ... .sum(1)   ->   one kernel, which stores nothing of size n×n
+    sort(x), cumsum(x), isin(x, y)       ->   a routine that is generated for those sizes
+
+`groups` and `fusing` make a kernel of any equations around a cliff. The other rules each call one
+routine, or write a portable form.
 
 Preconditions:
 1. The target is a CPU, and the arrays are on one device or inside `shard_map`.
@@ -17,16 +21,15 @@ from cliffless.codegen.cpu.host import host
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.jaxpr import calls
-from cliffless.jaxpr.atoms import shape_of, size_of
+from cliffless.jaxpr.atoms import size_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import in_dependency_order, live_eqns, producers, read_past_copies
 from cliffless.jaxpr.findings import Declined, Finding
 from cliffless.jaxpr.ops import ORDERING, Kind, named, op_of
 from cliffless.jaxpr.sources import source_of
 from cliffless.jaxpr.values import Values
-from cliffless.passes.array_ops import fusing, prefixes, sets, sorting
-from cliffless.passes.array_ops.groups import FEWEST_PAIRS, Graph
-from cliffless.passes.array_ops.parts import Part
+from cliffless.passes.array_ops import fusing, groups, portable, prefixes, sets, sorting
+from cliffless.passes.array_ops.groups import Graph
 from cliffless.passes.array_ops.site import Rewrite, Site
 from cliffless.passes.kernel.availability import cpu_kernels_can_run
 from cliffless.perf.machine import Machine, machine_for
@@ -39,10 +42,12 @@ _MARGIN = 1.2  # so that a kernel repays its making
 _Rule = Callable[[Eqn, Site], Rewrite | None]
 _Attempts = Iterator[tuple[Eqn, Callable[[], Rewrite | None]]]
 
-# These end chains of equations that other rules would take one by one, so they are tried first.
-_CHAINS: dict[str, _Rule] = {
+# These come first: they are portable, or end chains that other rules would take one by one.
+_IDIOMS: dict[str, _Rule] = {
     "cumsum": prefixes.compacted,
     **dict.fromkeys(("reduce_or", "reduce_and"), sets.looked_up),
+    **dict.fromkeys(named(Kind.SEARCH), portable.searched_by_slices),
+    "scatter-add": portable.counted_by_comparing,
 }
 _ROUTINES: dict[str, _Rule] = {
     **dict.fromkeys(ORDERING, sorting.sorted_by_kernel),
@@ -59,10 +64,10 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
         return len(body.eqns) <= _SMALL_CALL or holds_a_suspect(body)
 
     machine = machine_for("cpu", host().vector_bytes if cpu_kernels_can_run(context) else 32)
-    machine = replace(machine, margin=float(__import__("os").environ.get("MARGIN", _MARGIN)))
+    machine = replace(machine, margin=_MARGIN)
     eqns = read_past_copies(list(calls.flatten(jaxpr.eqns, opens)), jaxpr.outvars)
     findings: list[Finding] = []
-    for attempts in (_at_chains, _at_cliffs):
+    for attempts in (_at_idioms, _at_cliffs):
         tried: set[Eqn] = set()
         while True:
             flat = jaxprs.with_eqns(jaxpr, eqns)
@@ -86,9 +91,9 @@ def _first_applied(attempts: _Attempts, tried: set[Eqn], findings: list[Finding]
     return None
 
 
-def _at_chains(site: Site, tried: set[Eqn]) -> _Attempts:
+def _at_idioms(site: Site, tried: set[Eqn]) -> _Attempts:
     for eqn in site.jaxpr.eqns:
-        if eqn not in tried and (rule := _CHAINS.get(eqn.primitive.name)):
+        if eqn not in tried and (rule := _IDIOMS.get(eqn.primitive.name)):
             yield eqn, partial(rule, eqn, site)
 
 
@@ -116,16 +121,12 @@ def _with(rewrite: Rewrite, jaxpr: Jaxpr) -> list[Eqn]:
 def holds_a_suspect(jaxpr: Jaxpr) -> bool:
     """A quick test of its equations and of its calls', each by itself."""
     machine = machine_for("cpu")
-    return any(map(partial(is_a_suspect, machine=machine), calls.distinct_eqns(jaxpr)))
+    return any(_is_a_suspect(eqn, machine) for eqn in calls.distinct_eqns(jaxpr))
 
 
-def is_a_suspect(eqn: Eqn, machine: Machine) -> bool:
-    kind = op_of(eqn).kind
-    if kind is Kind.ELEMENTWISE or eqn.primitive.name in ("broadcast_in_dim", "gather"):
-        size = size_of(eqn.outvars[0])
-        return (
-            size >= FEWEST_PAIRS
-            and all(size_of(x) < size for x in eqn.invars)
-            and any(map(shape_of, eqn.invars))
-        )
+def _is_a_suspect(eqn: Eqn, machine: Machine) -> bool:
+    """It is a cliff by itself, or it makes a large array from smaller ones, as pairs start."""
+    if op_of(eqn).kind is Kind.ELEMENTWISE or eqn.primitive.name in ("broadcast_in_dim", "gather"):
+        size, largest = size_of(eqn.outvars[0]), max(map(size_of, eqn.invars))
+        return size >= groups.FEWEST_PAIRS and 1 < largest < size
     return cliff_seconds(eqn, machine) >= LEAST_CLIFF_SECONDS

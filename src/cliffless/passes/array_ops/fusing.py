@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from cliffless.codegen.call import Plan
@@ -11,12 +12,13 @@ from cliffless.jaxpr.atoms import bytes_of, size_of
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.findings import Declined
-from cliffless.jaxpr.ops import Kind, op_of
+from cliffless.jaxpr.ops import MATHS, Kind, op_of
 from cliffless.passes.array_ops.groups import Graph, Seed, is_free
 from cliffless.passes.array_ops.parts import Part
 from cliffless.passes.array_ops.site import SLOWER, Rewrite, Site
+from cliffless.passes.kernel.plan import chosen
 from cliffless.perf import xla_arrays
-from cliffless.perf.choice import Candidate, Estimate, badness, choose
+from cliffless.perf.choice import Candidate, Estimate
 
 
 class _Kernel(NamedTuple):
@@ -26,11 +28,21 @@ class _Kernel(NamedTuple):
     plans: list[tuple[Plan, Estimate]]
     after: list[Eqn]
 
+    @property
+    def argument_bytes(self) -> int:
+        plan = self.plans[0][0]
+        return sum(map(bytes_of, {id(x): x for x in (*plan.inputs, *plan.outputs)}.values()))
+
+    def candidates(self, kept_bytes: int) -> Iterator[Candidate[Plan]]:
+        for plan, estimate in self.plans:
+            whole = estimate._replace(peak_bytes=estimate.peak_bytes + kept_bytes)
+            yield Candidate("kernel", whole, partial(replace, plan), SLOWER)
+
 
 def fused(graph: Graph, first: Part, seed: Seed, site: Site, tried: set[Eqn]) -> Rewrite | None:
     """None if there is no cliff. Raises `Declined` if there is one, and no kernel cures it."""
     members = graph.grown(first, seed)
-    if _as_written(graph, members, seed, site).run_seconds < xla_arrays.LEAST_CLIFF_SECONDS:
+    if _lost_seconds(graph, members, seed, site) < xla_arrays.LEAST_CLIFF_SECONDS:
         return None
     site.check_kernels()
     reasons = []
@@ -54,67 +66,47 @@ def _divisions(
         yield [alone]
 
 
-def _as_written(graph: Graph, members: Sequence[Part], seed: Seed, site: Site) -> Estimate:
-    """The time that is lost to cliffs, and the bytes of the temporaries that XLA is sure to store."""
-    results, stored = set(graph.results_of(members)), set[Var]()
-    defined = {var for part in members for var in part.outvars}
+def _stored_by_xla(graph: Graph, members: Sequence[Part], seed: Seed) -> set[Var]:
+    """The large temporaries that it does not fuse away."""
+    stored, defined = set[Var](), {var for part in members for var in part.outvars}
     for part in members:
-        large = (var for var in part.outvars if size_of(var) >= seed.least and var not in results)
-        is_dear = op_of(part.eqn).cycles > 1
-        stored.update(
-            v for v in large if not is_free(part) or (is_dear and graph.readers_of(v) > 1)
-        )
-        stored.update(
-            part.outvars if part.eqn.primitive.name == "gather" and part.is_a_view else ()
-        )
-        if op_of(part.eqn).kind in (Kind.UPDATE, Kind.PRODUCT, Kind.LINEAR_ALGEBRA):
+        op, large = op_of(part.eqn), (v for v in part.outvars if size_of(v) >= seed.least)
+        is_fused = is_free(part) and not (part.is_a_view and op.kind is Kind.LOOKUP)
+        is_dear = part.eqn.primitive.name in MATHS
+        stored.update(v for v in large if not is_fused or (is_dear and graph.readers_of(v) > 1))
+        if op.kind in (Kind.UPDATE, Kind.PRODUCT, Kind.LINEAR_ALGEBRA):
             stored.update(defined.intersection(variables(part.invars)))
-    size = sum(map(bytes_of, stored))
-    seconds = sum(xla_arrays.cliff_seconds(part.eqn, site.machine) for part in members)
-    largest = max(map(bytes_of, stored), default=0)
-    return Estimate(seconds + xla_arrays.storing_seconds(size, site.machine), 0, largest)
+    return stored.difference(graph.results_of(members))
+
+
+def _lost_seconds(graph: Graph, members: Sequence[Part], seed: Seed, site: Site) -> float:
+    """What XLA loses to its forms, and to storing temporaries."""
+    size = sum(map(bytes_of, _stored_by_xla(graph, members, seed)))
+    cliffs = sum(xla_arrays.cliff_seconds(part.eqn, site.machine) for part in members)
+    return cliffs + xla_arrays.storing_seconds(size, site.machine)
 
 
 def _chosen(graph: Graph, groups: list[list[Part]], seed: Seed, site: Site) -> Rewrite:
     """Each group gets its best kernel, and they are judged together."""
-    every = [part for part in graph.parts if any(part in group for group in groups)]
-    is_whole = len(groups) == 1
     kernels = [
-        _planned(group, graph.results_of(group) if is_whole else group[-1].outvars, site)
+        _planned(group, group[-1].outvars if groups[1:] else graph.results_of(group), site)
         for group in groups
     ]
-    written = _as_written(graph, every, seed, site)
-    plain = (part for part in every if not xla_arrays.cliff_seconds(part.eqn, site.machine))
-    seconds = written.run_seconds + sum(
-        xla_arrays.least_seconds(p.eqn, site.machine) for p in plain
-    )
-    best = [min((each for _, each in kernel.plans), key=badness) for kernel in kernels]
-    eqns, counted = [], set[Part]()
-    plans = []
-    for kernel, own in zip(kernels, best, strict=True):
-        others = sum(each.run_seconds for each in best) - own.run_seconds
-        offers = [
-            Candidate(
-                "kernel",
-                each._replace(run_seconds=each.run_seconds + others),
-                lambda plan=plan: plan,  # type: ignore[misc]
-                SLOWER,
-            )
-            for plan, each in kernel.plans
-        ]
-        kept = sum(map(bytes_of, (*kernel.plans[0][0].inputs, *kernel.plans[0][0].outputs)))
-        offers = [
-            replace(c, estimate=c.estimate._replace(peak_bytes=c.estimate.peak_bytes + kept))
-            for c in offers
-        ]
-        site.debug(seconds, offers)
-        plans.append(choose(Estimate(seconds, 0, written.peak_bytes + kept), offers, site.machine))
-    for kernel, plan in zip(kernels, plans, strict=True):
+    every = list(dict.fromkeys(part for group in groups for part in group))
+    stored = list(map(bytes_of, _stored_by_xla(graph, every, seed)))
+    seconds = sum(xla_arrays.least_seconds(part.eqn, site.machine) for part in every)
+    seconds += xla_arrays.storing_seconds(sum(stored), site.machine)
+    kept = max(kernel.argument_bytes for kernel in kernels)
+    offers = {i: [*kernel.candidates(kept)] for i, kernel in enumerate(kernels)}
+    written = Estimate(seconds, peak_bytes=kept + max(stored, default=0))
+    plans = chosen(written, offers, site.machine, repeated=False)
+    eqns, counted = list[Eqn](), set[Part]()
+    for kernel, plan in zip(kernels, plans.values(), strict=True):
         replaced = [part.eqn for part in kernel.members if part not in counted]
         counted.update(kernel.members)
         eqns += plan.around(site.counted(plan.call(like=kernel.members[-1].eqn), replaced))
         eqns += kernel.after
-    count = "one CPU kernel" if is_whole else f"{len(groups)} CPU kernels"
+    count = f"{len(groups)} CPU kernels" if groups[1:] else "one CPU kernel"
     return Rewrite(eqns, f"{seed.subject} became {count}{plans[0].description}")
 
 

@@ -109,10 +109,10 @@ class Graph:
             and size >= max(FEWEST_PAIRS, _FRAME_OVERLAP * source)
         ):
             return Seed("overlapping frames", size, functools.partial(self._fuses, size))
-        if kind is Kind.ELEMENTWISE and size >= max(FEWEST_PAIRS, _GROWTH * source) and source > 1:
-            if sum(self._source_size(x) > 1 for x in part.invars) > 1:
-                least = _GROWTH * source / 2
-                return Seed("work on all pairs", least, functools.partial(self._fuses, least))
+        is_outer = kind is Kind.ELEMENTWISE and size >= max(FEWEST_PAIRS, _GROWTH * source)
+        if is_outer and sum(self._source_size(x) > 1 for x in part.invars) > 1:
+            least = _GROWTH * source / 2
+            return Seed("work on all pairs", least, functools.partial(self._fuses, least))
         if not is_slow:
             return None
         if name in windows.FUNCTIONS:
@@ -166,28 +166,30 @@ class Graph:
 
     def with_makers(self, members: Sequence[Part], unfused: Part | None = None) -> list[Part]:
         """Adds the work on their operands that XLA would fuse into them."""
-        group, pending = set(members), [part for part in members if part is not unfused]
+        group = set(members)
+        pending = [(part, 0) for part in members if part is not unfused]
         while pending:
-            user = pending.pop()
+            user, spread = pending.pop()
+            spread = max(spread, *map(size_of, user.outvars))
             for var in variables(user.invars):
                 maker = self._makers.get(var)
-                if maker is None or maker in group or not self._is_worth_taking(maker, user, group):
-                    continue
-                group.add(maker)
-                pending.append(maker)
+                if maker and maker not in group and self._is_worth_taking(maker, spread, group):
+                    group.add(maker)
+                    pending.append((maker, spread))
         return self._in_order(group)
 
-    def _is_worth_taking(self, maker: Part, user: Part, group: Collection[Part]) -> bool:
+    def _is_worth_taking(self, maker: Part, spread: int, group: Collection[Part]) -> bool:
+        """Its result is broadcast to `spread` elements."""
         (result, *others), kind = maker.outvars, op_of(maker.eqn).kind
         is_unstored = self._source_size(result) * _GROWTH <= size_of(result)
         if not (is_free(maker) or (is_unstored and not maker.after)) or others:
             return False
         if not self._is_supported(maker):
             return False
-        if kind in (Kind.VIEW, Kind.IDENTITY) or maker.eqn.primitive.name == "iota":
+        if size_of(result) * _GROWTH <= spread or size_of(result) == 1:
+            return self._only_spreads(maker)  # other work would be repeated, for rows and columns
+        if kind in (Kind.VIEW, Kind.IDENTITY) or self._only_spreads(maker):
             return True
-        if size_of(result) * _GROWTH <= max(map(size_of, user.outvars)) or size_of(result) == 1:
-            return False  # the broadcast would repeat its work
         readers = self._users[result]
         is_cheap = maker.eqn.primitive.name in ARITHMETIC or maker.is_a_view
         return all(
@@ -214,7 +216,7 @@ class Graph:
         return part.eqn.primitive.name in ("broadcast_in_dim", "iota")
 
     def results_of(self, members: Sequence[Part]) -> list[Var]:
-        """What others use, but for what XLA can still compute from the operands where it is used."""
+        """What others use, but for what XLA can still fuse into them from the operands."""
         group, worked = set(members), set[Var]()
         for part in members:
             if not is_free(part) or not worked.isdisjoint(variables(part.invars)):

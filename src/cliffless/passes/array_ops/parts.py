@@ -22,7 +22,7 @@ from cliffless.jaxpr.primitives import only_reshapes
 from cliffless.jaxpr.values import Values
 from cliffless.passes.array_ops import frames
 
-_ENOUGH_LANES, _BLOCK, _MOST_COMPARED = 64, 2**14, 64
+_ENOUGH_LANES, _BLOCK = 64, 2**14
 _PRIVATE_TABLES, _UPDATES_PER_SLOT = 16, 8
 
 Function = Callable[..., Sequence[Any]]
@@ -61,7 +61,7 @@ def part_of(eqn: Eqn, values: Values) -> Part:
     return (rule(eqn, values) if rule and not is_empty else None) or Part(eqn, eqn.invars)
 
 
-def _in_blocks(x: Any, axis: int, fill: Any, block: int = _BLOCK) -> Any:
+def _in_blocks(x: Any, axis: int, fill: Any, block: int) -> Any:
     """The axis is moved last and cut in two: blocks, and their entries. `fill` ends the last."""
     others = [a for a in range(x.ndim) if a != axis]
     sources = [stride({others.index(a): 1}) for a in others]
@@ -91,7 +91,7 @@ def _reduction(eqn: Eqn, _: Values) -> Part | None:
     return Part(
         eqn,
         eqn.invars,
-        lambda x: reduced(_in_blocks(x, axes[0], neutral(op, dtype)), x.ndim),
+        lambda x: reduced(_in_blocks(x, axes[0], neutral(op, dtype), _BLOCK), x.ndim),
         lambda totals: reduced(totals, totals.ndim - 1),
     )
 
@@ -111,7 +111,7 @@ def _search(eqn: Eqn, values: Values) -> Part | None:
     worst = neutral("max" if eqn.primitive.name == "argmax" else "min", aval_of(operand).dtype)
 
     def in_blocks(x: Any) -> list[Any]:
-        x = x if has_rows else _in_blocks(x, axis, worst)
+        x = x if has_rows else _in_blocks(x, axis, worst, block)
         places = search(x, axes=(x.ndim - 1,))
         return [places, take_along(x, places[..., None], -1)[..., 0]]
 
@@ -158,8 +158,6 @@ def _scatter(eqn: Eqn, values: Values) -> Part | None:
     access, op = indexing_of(eqn), str(op_of(eqn).combine)
     if op == "add" and (summed := frames.as_overlap_add(eqn, values)) is not None:
         return Part(eqn, eqn.invars[2:], *summed, late=eqn.invars[:1])
-    if op == "add" and _is_a_tiny_count(access, eqn.invars[2]):
-        return Part(eqn, eqn.invars, _by_comparing)
     if not _is_a_histogram(access, eqn.invars[2]):
         return None
     (slots,), (count,) = shape_of(access.operand), shape_of(eqn.invars[2])
@@ -184,31 +182,11 @@ def _scatter(eqn: Eqn, values: Values) -> Part | None:
 def _is_a_histogram(access: Indexing, updates: Atom) -> bool:
     """Whether so many single entries go into one short table that threads can have their own."""
     dtype, count = aval_of(updates).dtype, size_of(updates)
-    is_plain = access.drops and len(shape_of(access.operand)) == len(shape_of(updates)) == 1
-    if not is_plain or access.window_axes or access.batching or count >= 2**30:
+    if not (access.is_by_rows and access.drops) or access.batching or count >= 2**30:
         return False
     is_exact = dtype.kind in "iu" or dtype in (np.float32, np.float64)
     is_short = size_of(access.operand) * _PRIVATE_TABLES * _UPDATES_PER_SLOT <= count
     return is_exact and is_short and aval_of(access.indices).dtype.kind == "i"
-
-
-def _is_a_tiny_count(access: Indexing, updates: Atom) -> bool:
-    """Whether each of a batch of rows gets so few updates that all may be compared with all slots."""
-    shape, last = shape_of(access.operand), len(shape_of(access.operand)) - 1
-    is_plain = access.indexed == (last,) and access.batching == {a: a for a in range(last)}
-    if not (is_plain and access.drops and len(shape_of(updates)) == last + 1 and last):
-        return False
-    is_whole = aval_of(updates).dtype.kind in "iu" and aval_of(access.indices).dtype.kind == "i"
-    return (
-        is_whole and not access.window_axes and shape[-1] * shape_of(updates)[-1] <= _MOST_COMPARED
-    )
-
-
-def _by_comparing(counts: Any, indices: Any, updates: Any) -> list[Any]:
-    slots = lax.broadcasted_iota(indices.dtype, counts.shape, counts.ndim - 1)
-    for i in range(updates.shape[-1]):
-        counts += jnp.where(indices[..., i, :] == slots, updates[..., i : i + 1], 0)
-    return [counts]
 
 
 _RULES: dict[object, Callable[[Eqn, Values], Part | None]] = {

@@ -35,7 +35,7 @@ def running_total(eqn: Eqn, site: Site) -> Rewrite:
 
 
 def compacted(eqn: Eqn, site: Site) -> Rewrite | None:
-    """cumsum(bincount(cumsum(flags))) has the position of each flag that is set, and then the length."""
+    """cumsum(bincount(cumsum(flags))) has the position of each set flag, and then the length."""
     values, (result,) = site.values, eqn.outvars
     counting = values.producer(eqn.invars[0])
     if not _sums_rows(eqn) or counting is None or not _counts_in_rows(counting, values):
@@ -71,11 +71,11 @@ def _counts_in_rows(eqn: Eqn, values: Values) -> bool:
     """Whether it adds ones to zeros along the last axis, and drops what is out of range."""
     if eqn.primitive.name != "scatter-add" or not size_of(eqn.outvars[0]):
         return False
-    access, last = indexing_of(eqn), len(shape_of(eqn.outvars[0])) - 1
-    is_by_rows = access.indexed == (last,) and access.batching == {a: a for a in range(last)}
-    is_plain = access.drops and not access.window_axes and len(access.index_axes) == last + 1
-    constants = values.bounds(eqn.invars[0]), values.bounds(eqn.invars[2])
-    return is_by_rows and is_plain and constants == ((0, 0), (1, 1))
+    access, constants = (
+        indexing_of(eqn),
+        (values.bounds(eqn.invars[0]), values.bounds(eqn.invars[2])),
+    )
+    return access.is_by_rows and access.drops and constants == ((0, 0), (1, 1))
 
 
 def _unwrapped(index: Atom, values: Values) -> Atom:

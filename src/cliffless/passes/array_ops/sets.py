@@ -13,6 +13,7 @@ from jax import lax
 from cliffless.codegen.algorithms import membership
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
 from cliffless.decompositions import sort_keys
+from cliffless.jaxpr.arrays import take_along
 from cliffless.jaxpr.atoms import shape_of, size_of
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.values import Values
@@ -58,7 +59,7 @@ def looked_up(eqn: Eqn, site: Site) -> Rewrite | None:
         routine = membership.routine(plan, site.machine)
         out.eqns.append(site.call(routine, keys, [found], [compared, eqn]))  # type: ignore[list-item]
     else:
-        found = out.apply(jnp.vectorize(_searched, signature="(n),(m)->(n)"), *keys)
+        found = out.apply(_searched, *keys)
 
     def answer(found: Any, x: Any) -> Any:
         is_in = (found & (x == x).reshape(found.shape)).reshape(shape_of(eqn.outvars[0]))
@@ -70,9 +71,13 @@ def looked_up(eqn: Eqn, site: Site) -> Rewrite | None:
 
 
 def _searched(queries: Any, listed: Any) -> Any:
-    ordered = lax.sort(listed)
-    places = jnp.searchsorted(ordered, queries, method="scan_unrolled")
-    return ordered.at[places].get(mode="clip") == queries
+    """Finds the last entry of each sorted row that does not exceed the query, a bit at a time."""
+    ordered, last = lax.sort(listed), listed.shape[-1] - 1
+    places = jnp.zeros(queries.shape, np.int32)
+    for bit in reversed(range(last.bit_length())):
+        further = jnp.minimum(places + 2**bit, last)
+        places = jnp.where(take_along(ordered, further, -1) <= queries, further, places)
+    return take_along(ordered, places, -1) == queries
 
 
 def _spread(atom: Atom, values: Values) -> tuple[Atom, set[int]]:

@@ -1,6 +1,5 @@
 """What the rules of `array_ops` know about a jaxpr, and what they give back."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,14 +33,18 @@ class Rewrite(NamedTuple):
 
 @dataclass(frozen=True)
 class Site:
+    """One jaxpr, with its calls opened, and its target."""
+
     jaxpr: Jaxpr
     values: Values
     context: Context
     machine: Machine
 
-    def is_a_cliff(self, eqns: Sequence[Eqn]) -> bool:
-        """Whether XLA takes long enough over them to repay making a kernel."""
-        return sum(cliff_seconds(eqn, self.machine) for eqn in eqns) >= LEAST_CLIFF_SECONDS
+    def is_a_cliff(self, eqns: Sequence[Eqn], kernels: int = 1) -> bool:
+        """Whether XLA takes long enough over them to repay making so many kernels."""
+        return (
+            sum(cliff_seconds(eqn, self.machine) for eqn in eqns) >= kernels * LEAST_CLIFF_SECONDS
+        )
 
     def check_kernels(self) -> None:
         check_kernels_can_run(self.context)
@@ -78,12 +81,8 @@ class Site:
         """Raises `Declined` unless a routine that uses this much beats the equations."""
         written = Estimate(sum(least_seconds(eqn, self.machine) for eqn in replaced))
         seconds = self.machine.seconds(usage) / self.machine.speed_up(pieces)
-        self.debug(
-            written.run_seconds, [Candidate("kernel", Estimate(seconds), lambda: None, SLOWER)]
-        )
-        choose(
-            written, [Candidate("kernel", Estimate(seconds), lambda: None, SLOWER)], self.machine
-        )
+        offer = Candidate("kernel", Estimate(seconds), lambda: None, SLOWER)
+        choose(written, [offer], self.machine)
 
     def call(
         self,
@@ -98,14 +97,3 @@ class Site:
             cpu_launch(routine).target, inputs, outputs, in_place or {}, like=replaced[-1]
         )
         return self.counted(call, replaced)
-
-    def debug(self, seconds, offers):
-        if os.environ.get("DBG"):
-            print(
-                "      xla",
-                round(seconds * 1e3, 2),
-                [
-                    (round(c.estimate[0] * 1e3, 2), round(c.estimate[1], 2), c.estimate[2] // 1000)
-                    for c in offers
-                ],
-            )

@@ -18,10 +18,13 @@ from cliffless.passes.array_ops.site import Rewrite, Site
 from cliffless.perf.machine import Usage
 
 _MOST_FIELDS = 4
+_KERNELS_WORTH = 3  # of compile time
 
 
-def sorted_by_kernel(eqn: Eqn, site: Site) -> Rewrite:
+def sorted_by_kernel(eqn: Eqn, site: Site) -> Rewrite | None:
     """Raises `Declined` if it cannot give stock's order, or would not be faster."""
+    if not site.is_a_cliff([eqn], _KERNELS_WORTH):
+        return None
     site.check_kernels()
     name, out, is_sort = eqn.primitive.name, Builder(eqn), eqn.primitive.name == "sort"
     axis = int(eqn.params["dimension" if is_sort else "axis"])

@@ -16,7 +16,7 @@ _WIDE, _FEWEST_WIDE_STEPS = 2**17, 3  # as a search in a short table, for each o
 def check_kernels_can_run(context: Context) -> None:
     """Raises `Declined` if no kernel can run in this context."""
     if "kernel" in context.disabled:
-        raise Declined("disabled", "the pass is disabled")
+        raise Declined("disabled", "the `kernel` pass is disabled")
     if context.portable:
         raise Declined("portable", "the output has to be portable, and a kernel is not")
     if context.platform == "cpu":

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from cliffless.codegen.call import Plan
 from cliffless.codegen.lower.program import Body, Loop, every_node, name_of
@@ -12,7 +13,8 @@ from cliffless.perf.machine import Machine
 
 LARGE_PRODUCT = "a matrix product is large, and XLA's library is as fast"
 
-Offers = Mapping[Eqn, Sequence[Candidate[Plan]]]  # for a loop, or for each of its parts
+Key = TypeVar("Key")
+Offers = Mapping[Key, Sequence[Candidate[Plan]]]  # for a region, or for each of its parts
 
 
 def bytes_as_written(loop: Eqn, body: Body) -> int:
@@ -30,11 +32,13 @@ def best_of(candidates: Sequence[Candidate[Plan]]) -> Estimate:
     return min((each.estimate for each in candidates), key=badness)
 
 
-def seconds_of(offers: Offers) -> float:
+def seconds_of(offers: Offers[Key]) -> float:
     return sum(best_of(candidates).run_seconds for candidates in offers.values())
 
 
-def chosen(written: Estimate, offers: Offers, machine: Machine, repeated: bool) -> dict[Eqn, Plan]:
+def chosen(
+    written: Estimate, offers: Offers[Key], machine: Machine, repeated: bool
+) -> dict[Key, Plan]:
     """A plan for each part, whose run time is judged together with the other parts' best."""
     plans, total = {}, seconds_of(offers)
     for part, candidates in offers.items():

@@ -10,13 +10,13 @@ Preconditions:
 3. The scan becomes a CPU kernel, which is expected to be no slower than the tree.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.jaxpr import calls
-from cliffless.jaxpr.atoms import bytes_of, size_of
+from cliffless.jaxpr.atoms import size_of
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import live_eqns, producers, read_past_copies
@@ -25,7 +25,12 @@ from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.sources import source_of
 from cliffless.passes.kernel.availability import cpu_kernels_can_run
 from cliffless.passes.kernel.cpu import kernel_for
-from cliffless.passes.reroll.trees.matching import Tree, spreads_evenly, trees_in
+from cliffless.passes.reroll.trees.matching import (
+    Tree,
+    spreads_evenly,
+    trees_in,
+    with_transposes_first,
+)
 from cliffless.passes.reroll.trees.streaming import streamed
 from cliffless.perf import xla_arrays
 from cliffless.perf.choice import Candidate, Estimate, choose
@@ -41,7 +46,8 @@ def with_trees_rolled(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -
         return jaxpr
     if not cpu_kernels_can_run(context):
         return jaxpr
-    flat = eqns = read_past_copies(list(calls.flatten(jaxpr.eqns, lambda *_: True)), jaxpr.outvars)
+    opened = read_past_copies(list(calls.flatten(jaxpr.eqns, lambda *_: True)), jaxpr.outvars)
+    flat = eqns = live_eqns(with_transposes_first(opened), jaxpr.outvars)
     for tree in trees_in(flat):
         source, subject = source_of(tree.roots), f"an `associative_scan` of {tree.length:,} steps"
         try:
@@ -55,23 +61,25 @@ def with_trees_rolled(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -
 
 def _rolled(tree: Tree, jaxpr: Jaxpr, context: Context) -> list[Eqn]:
     new = _written(tree, is_typical=False)
-    replaced = dict.fromkeys(tree.roots, list[Eqn]()) | {tree.roots[0]: new}
+    replaced = {root: new * (root is tree.roots[0]) for root in tree.roots}
     eqns = live_eqns(jaxprs.with_replaced(jaxpr, replaced).eqns, jaxpr.outvars)
     if not producers(eqns).keys().isdisjoint(tree.inner):
         raise Declined("gradient", "its levels have other uses, as they do in a gradient")
     # An estimate cannot know that the merges of a step are one on average, so it is shown one.
-    scans = (next(_scans_in(each)) for each in (_written(tree, is_typical=True), new))
-    seconds, is_accepted = (kernel_for(scan, context) for scan in scans)
-    if seconds is None or is_accepted is None:
-        raise Declined("primitive", "its function would not become a kernel")
-    machine, live = machine_for("cpu"), set(eqns)
-    written = xla_arrays.tree_seconds(sum(map(size_of, tree.elements)), len(tree.inner), machine)
+    seconds = _kernel_seconds(_written(tree, is_typical=True), context)
+    machine, live, entries = machine_for("cpu"), set(eqns), sum(map(size_of, tree.elements))
+    written = xla_arrays.tree_seconds(entries, tree.length, len(tree.inner), machine)
     written += sum(xla_arrays.least_seconds(e, machine) for e in jaxpr.eqns if e not in live)
-    if __import__("os").environ.get("DBG"):
-        print("   ", written, seconds)
-    return choose(
-        Estimate(written), [Candidate("scan", Estimate(seconds), lambda: eqns, _SLOWER)], machine
-    )
+    offer = Candidate("scan", Estimate(seconds), partial(_kernel_seconds, new, context), _SLOWER)
+    choose(Estimate(written), [offer], machine)
+    return eqns
+
+
+def _kernel_seconds(eqns: Sequence[Eqn], context: Context) -> float:
+    (scan,) = (Scan(eqn) for eqn in eqns if eqn.primitive.name == "scan")
+    if (seconds := kernel_for(scan, context)) is None:
+        raise Declined("primitive", "its function would not become a kernel")
+    return seconds
 
 
 def _written(tree: Tree, is_typical: bool) -> list[Eqn]:
@@ -83,7 +91,3 @@ def _written(tree: Tree, is_typical: bool) -> list[Eqn]:
     outputs = [root.outvars[0] for root in tree.roots]
     alone = jaxprs.new_jaxpr([*dict.fromkeys([*tree.elements, *invariants])], outputs, out.eqns)
     return list(jaxprs.without_dead_code(alone).eqns)
-
-
-def _scans_in(eqns: Sequence[Eqn]) -> Iterator[Scan]:
-    return (Scan(eqn) for eqn in eqns if eqn.primitive.name == "scan")

@@ -15,11 +15,12 @@ class Mismatch(Exception):
 
 
 class Leaf(NamedTuple):
-    """An argument of the function: a `value` that is part of the `source`, as its early or its late operand."""
+    """An early or a late argument of the function: a `value` that is part of the `source`."""
 
     is_late: bool
     source: Var
     value: Var
+    axis: int | None = None  # the scanned one
 
 
 class Instance:
@@ -33,12 +34,11 @@ class Instance:
         self,
         made: Mapping[Var, Eqn],
         leaf_of: Callable[[Var], Leaf | None],
-        axis: int,
         forms: dict[Hashable, int],
     ) -> None:
-        self._made, self._leaf_of, self._axis, self._forms = made, leaf_of, axis, forms
+        self._made, self._leaf_of, self._forms = made, leaf_of, forms
 
-    def form(self, root: Atom, is_exact: bool) -> tuple[int, list[Leaf]]:
+    def form(self, root: Atom, axis: int, is_exact: bool) -> tuple[int, list[Leaf]]:
         """The expression's number, and its leaves in the order in which it meets them.
 
         An exact form shows that each position is computed by itself. JAX writes other views and
@@ -57,7 +57,7 @@ class Instance:
 
         def described(var: Var, axis: int | None) -> Hashable:
             if (leaf := self._leaf_of(var)) is not None:
-                require(not is_exact or axis == self._axis)
+                require(not is_exact or axis == leaf.axis)
                 return leaf.is_late, leaves.setdefault(leaf, len(leaves))
             if (eqn := self._made.get(var)) is None:
                 require(axis is None)
@@ -81,7 +81,7 @@ class Instance:
                 *operands,
             )
 
-        return visit(root, self._axis if is_exact else None), list(leaves)
+        return visit(root, axis if is_exact else None), list(leaves)
 
     def _number(self, key: Hashable) -> int:
         return (
@@ -89,9 +89,9 @@ class Instance:
         )
 
     def for_one_position(
-        self, roots: Sequence[Var], arguments: Mapping[tuple[bool, Var], Var]
+        self, roots: Mapping[Var, int], arguments: Mapping[tuple[bool, Var], Var]
     ) -> tuple[list[Eqn], list[Atom]]:
-        """The expressions with a length of 1, on an argument for each side and source."""
+        """The expressions for one position, on an argument for each side and source."""
         eqns, known = list[Eqn](), dict[tuple[Var, int | None], Var]()
 
         def copied(atom: Atom, axis: int | None) -> Atom:
@@ -102,21 +102,23 @@ class Instance:
             if (atom, axis) not in known:
                 eqn = self._made[atom]
                 operands = list(map(copied, eqn.invars, _operand_axes(eqn, atom, axis)))
-                shapes = (
-                    [1 if a == axis else n for a, n in enumerate(shape_of(v))] for v in eqn.outvars
-                )
-                results = list(map(resized, eqn.outvars, shapes))
+                results = [resized(var, with_size(shape_of(var), axis, 1)) for var in eqn.outvars]
                 eqns.append(
                     eqn.replace(invars=operands, outvars=results, params=_narrowed(eqn, axis))
                 )
                 known.update(zip(((var, axis) for var in eqn.outvars), results, strict=True))
             return known[atom, axis]
 
-        return eqns, [copied(root, self._axis) for root in roots]
+        return eqns, [*map(copied, roots, roots.values())]
 
 
 class _Same(NamedTuple):
     number: int
+
+
+def with_size(shape: Sequence[int], axis: int | None, *sizes: int) -> tuple[int, ...]:
+    """The shape with these sizes in the place of that axis, if there is one."""
+    return tuple(shape) if axis is None else (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def require(condition: object) -> None:
@@ -143,5 +145,5 @@ def _operand_axes(eqn: Eqn, result: Var, axis: int | None) -> list[int | None]:
 def _narrowed(eqn: Eqn, axis: int | None) -> dict[str, Any]:
     params = dict(eqn.params)
     for name in params.keys() & _SHAPES:
-        params[name] = tuple(1 if a == axis else n for a, n in enumerate(params[name]))
+        params[name] = with_size(params[name], axis, 1)
     return params

@@ -9,12 +9,13 @@ import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var
 from cliffless.jaxpr.atoms import literal_value, resized, shape_of, size_of
 from cliffless.jaxpr.dataflow import producers, variables
-from cliffless.passes.reroll.trees.instances import Instance, Leaf, Mismatch, require
+from cliffless.passes.reroll.trees.instances import Instance, Leaf, Mismatch, require, with_size
 
 _SHORTEST = 16  # so that the first levels have several pairs
 
@@ -24,14 +25,15 @@ class Tree:
     """A recognised tree.
 
     Attributes:
+        axes: The scanned axis of each component. They differ if `vmap` batches only some.
         function: From early and late elements of length 1, and then invariants, to their total.
         roots: The equations that give the prefixes of these `components`.
         inner: The elements and prefixes of the later levels.
     """
 
-    axis: int
     length: int
     elements: Sequence[Var]
+    axes: Sequence[int]
     function: Jaxpr
     roots: Sequence[Eqn]
     components: Sequence[int]
@@ -41,6 +43,24 @@ class Tree:
 def spreads_evenly(eqn: Eqn) -> bool:
     """Whether it pads with a gap of one, as interleaving does."""
     return any(gap == 1 for *_, gap in eqn.params.get("padding_config", ()))
+
+
+def with_transposes_first(eqns: Sequence[Eqn]) -> list[Eqn]:
+    """Each transpose of a slice as a slice of a transpose. `vmap` turns the first level's so."""
+    made, turned, new = producers(eqns), dict[Hashable, Var](), list[Eqn]()
+    for eqn in eqns:
+        is_transpose = eqn.primitive.name == "transpose"
+        cut = next(map(made.get, variables(eqn.invars)), None) if is_transpose else None
+        if cut is None or cut.primitive.name != "slice" or not variables(cut.invars):
+            new.append(eqn)
+            continue
+        (source,), order = variables(cut.invars), eqn.params["permutation"]
+        if (source, order) not in turned:
+            turned[source, order] = resized(source, [shape_of(source)[axis] for axis in order])
+            new.append(eqn.replace(invars=[source], outvars=[turned[source, order]]))
+        params = {k: v and tuple(v[axis] for axis in order) for k, v in cut.params.items()}
+        new.append(cut.replace(invars=[turned[source, order]], outvars=eqn.outvars, params=params))
+    return new
 
 
 def trees_in(eqns: Sequence[Eqn]) -> Iterator[Tree]:
@@ -82,6 +102,26 @@ def _interleaved(eqn: Eqn, made: Mapping[Var, Eqn]) -> tuple[int, Atom, Atom] | 
     return axis, pads[0].invars[0], pads[1].invars[0]
 
 
+class _Cut(NamedTuple):
+    """A slice along one axis alone."""
+
+    source: Var
+    axis: int
+    taken: range
+
+
+def _cut(eqn: Eqn | None, length: int, stride: int) -> _Cut | None:
+    """If it is such a slice, of an axis of this length."""
+    if eqn is None or eqn.primitive.name != "slice" or not isinstance(source := eqn.invars[0], Var):
+        return None
+    shape, params = shape_of(source), eqn.params
+    strides = params["strides"] or [1] * len(shape)
+    taken = list(map(range, params["start_indices"], params["limit_indices"], strides))
+    axes = [axis for axis, size in enumerate(shape) if len(taken[axis]) != size]
+    is_such = len(axes) == 1 and shape[axes[0]] == length and taken[axes[0]].step == stride
+    return _Cut(source, axes[0], taken[axes[0]]) if is_such else None
+
+
 class _Matcher:
     def __init__(
         self,
@@ -91,10 +131,9 @@ class _Matcher:
         roots: Sequence[Eqn],
     ) -> None:
         self._eqns, self._made, self._woven, self._roots = eqns, made, woven, roots
-        self._axis = woven[roots[0]][0]
-        self._length = shape_of(roots[0].outvars[0])[self._axis]
-        self._levels = self._length.bit_length()
-        # By level and component. A component goes by its array at level 1: those at 0 may repeat.
+        self._length = shape_of(roots[0].outvars[0])[woven[roots[0]][0]]
+        # A component goes by its array at level 1, because those at level 0 may repeat.
+        self._axes: dict[Var, int] = {}
         self._elements: dict[tuple[int, Var], Var] = {}
         self._prefixes: dict[tuple[int, Var], Var] = {}
         self._unchecked: list[tuple[int, bool, Var, Atom]] = []
@@ -103,72 +142,58 @@ class _Matcher:
 
     def tree(self) -> Tree:
         """Raises `Mismatch` unless every equation that the roots need is in its place."""
-        require(self._length >= _SHORTEST and size_of(self._roots[0].outvars[0]))
-        names = [self._parts(self._parts(root.outvars[0], 0)[2], 1)[0] for root in self._roots]
+        require(self._length >= _SHORTEST and all(size_of(e.outvars[0]) for e in self._roots))
+        names = [self._parts(self._parts(e.outvars[0], 0)[2], 1)[0].source for e in self._roots]
         for root, name in zip(self._roots, names, strict=True):
             self._is_prefix(0, name, root.outvars[0])
-        source = self._elements[0, names[0]]
-        first = next(i for i, eqn in enumerate(self._eqns) if self._cut(eqn, 0, 2)[0] is source)
-        self._own = producers(self._eqns[first:])
+        self._own = producers(self._eqns[self._start(self._elements[0, names[0]]) :])
         while self._unchecked:
             ready = [each for each in self._unchecked if (2, each[2]) in self._elements]
             require(ready)
             self._unchecked.remove(check := min(ready, key=lambda each: each[:2]))
             self._check(*check)
-        components = [name for level, name in self._elements if level == 1]
-        require(all((0, name) in self._elements for name in components))
-        elements = [self._elements[0, name] for name in components]
+        components = list(self._axes)
+        require(all((level, name) in self._elements for name in components for level in (0, 2)))
         later = (*self._elements.items(), *self._prefixes.items())
         return Tree(
-            self._axis,
             self._length,
-            elements,
-            self._function(components),
+            [self._elements[0, name] for name in components],
+            list(self._axes.values()),
+            self._function(),
             self._roots,
             list(map(components.index, names)),
             [var for (level, _), var in later if level],
         )
 
-    def _cut(self, eqn: Eqn | None, level: int, stride: int) -> tuple[Var | None, range]:
-        """For a slice of that level's length, along the axis alone: its operand, and what it takes."""
-        if (
-            eqn is None
-            or eqn.primitive.name != "slice"
-            or not isinstance(source := eqn.invars[0], Var)
-        ):
-            return None, range(0)
-        shape, params = shape_of(source), eqn.params
-        taken = [
-            *map(
-                range,
-                params["start_indices"],
-                params["limit_indices"],
-                params["strides"] or [1] * len(shape),
-            )
-        ]
-        if len(shape) <= self._axis or shape[self._axis] != self._length >> level:
-            return None, range(0)
-        along = taken.pop(self._axis)
-        is_whole = list(map(len, taken)) == [*shape[: self._axis], *shape[self._axis + 1 :]]
-        return source if is_whole and along.step == stride else None, along
+    def _start(self, element: Atom) -> int:
+        """Where the first level is sliced. What is computed before that is an invariant."""
+        while (maker := self._maker(element)) and maker.primitive.name == "transpose":
+            element = maker.invars[0]
+        after = self._eqns.index(maker) if maker else 0
+        later = enumerate(self._eqns[after:], after)
+        return next((i for i, eqn in later if _cut(eqn, self._length, 2)), after)
 
-    def _parts(self, prefixes: Atom, level: int) -> tuple[Var, Atom | None, Atom]:
-        """A level's elements, its even prefixes after the first, and its odd ones."""
-        eqn = self._made.get(prefixes) if isinstance(prefixes, Var) else None
-        if eqn not in self._woven or shape_of(prefixes)[self._axis] != self._length >> level:
+    def _maker(self, atom: Atom) -> Eqn | None:
+        return self._made.get(atom) if isinstance(atom, Var) else None
+
+    def _parts(self, prefixes: Atom, level: int) -> tuple[_Cut, Atom | None, Atom]:
+        """A level's first element, its even prefixes after that, and its odd ones."""
+        if (eqn := self._maker(prefixes)) is None or eqn not in self._woven:
             raise Mismatch
-        (axis, even, odd), rest = self._woven[eqn], []
-        joined = self._made.get(even) if isinstance(even, Var) else None
+        (axis, even, odd), length, rest = self._woven[eqn], self._length >> level, list[Atom]()
+        joined = self._maker(even)
         if joined and joined.primitive.name == "concatenate" and joined.params["dimension"] == axis:
             even, *rest = filter(size_of, joined.invars)
-        source, taken = self._cut(self._made.get(even) if isinstance(even, Var) else None, level, 1)
-        if source is None or axis != self._axis or taken != range(1) or len(rest) > 1:
+        first = _cut(self._maker(even), length, 1)
+        if first is None or first[1:] != (axis, range(1)) or len(rest) > 1:
             raise Mismatch
-        return source, next(iter(rest), None), odd
+        require(shape_of(prefixes) == shape_of(first.source))
+        return first, next(iter(rest), None), odd
 
-    def _is_element(self, level: int, name: Var, array: Atom) -> None:
+    def _is_element(self, level: int, name: Var, array: Atom, axis: int | None) -> None:
         is_new = (level, name) not in self._elements
         require(isinstance(array, Var) and self._elements.setdefault((level, name), array) is array)
+        require(axis is None or self._axes.setdefault(name, axis) == axis)
         require(level != 1 or name is array)
         if is_new and level:
             self._unchecked.append((level - 1, False, name, array))
@@ -176,59 +201,59 @@ class _Matcher:
     def _is_prefix(self, level: int, name: Var, array: Atom) -> None:
         is_new = (level, name) not in self._prefixes
         require(isinstance(array, Var) and self._prefixes.setdefault((level, name), array) is array)
-        if level == self._levels - 1:
-            self._is_element(level, name, array)
+        if self._length >> level == 1:
+            self._is_element(level, name, array, None)
         elif is_new:
-            elements, evens, odds = self._parts(array, level)
-            self._is_element(level, name, elements)
+            first, evens, odds = self._parts(array, level)
+            self._is_element(level, name, first.source, first.axis)
             self._is_prefix(level + 1, name, odds)
             self._unchecked += [] if evens is None else [(level, True, name, evens)]
 
     def _leaf_of(self, level: int, is_even: bool, var: Var) -> Leaf | None:
         length, eqn = self._length >> level, self._made.get(var)
-        source, taken = self._cut(eqn, level, 2)
+        sides = (
+            {range(2, length, 2): True}
+            if is_even
+            else {range(0, length - 1, 2): False, range(1, length, 2): True}
+        )
+        if (cut := _cut(eqn, length, 2)) and cut.taken in sides:
+            return Leaf(sides[cut.taken], cut.source, var, cut.axis)
         if not is_even:
-            pairs = (range(first, length - 1 + first, 2) for first in (0, 1))
-            side = next((i for i, each in enumerate(pairs) if each == taken), None)
-            return None if source is None or side is None else Leaf(bool(side), source, var)
-        if source is not None and taken == range(2, length, 2):
-            return Leaf(True, source, var)
+            return None
         if length % 2 == 0:
-            source, taken = self._cut(eqn, level + 1, 1)
-            is_prefix = source is not None and self._made.get(source) in self._woven
-            return (
-                Leaf(False, source, var)
-                if source and is_prefix and taken == range(length // 2 - 1)
-                else None
-            )
-        is_known = any(at == level + 1 and each is var for (at, _), each in self._prefixes.items())
-        return Leaf(False, var, var) if is_known or eqn in self._woven else None
+            cut = _cut(eqn, length // 2, 1)
+            is_prefix = cut and self._made.get(cut.source) in self._woven
+            is_early = is_prefix and cut and cut.taken == range(length // 2 - 1)
+            return Leaf(False, cut.source, var, cut.axis) if cut and is_early else None
+        if eqn is not None and eqn in self._woven:
+            return Leaf(False, var, var, self._woven[eqn][0])
+        is_last = any(at == level + 1 and each is var for (at, _), each in self._prefixes.items())
+        return Leaf(False, var, var) if is_last else None
 
     def _instance(self, level: int, is_even: bool) -> Instance:
-        return Instance(self._own, partial(self._leaf_of, level, is_even), self._axis, self._forms)
+        return Instance(self._own, partial(self._leaf_of, level, is_even), self._forms)
 
     def _check(self, level: int, is_even: bool, name: Var, result: Atom) -> None:
         """Compares it with the same component between levels 1 and 2, which names its leaves."""
-        is_exact = shape_of(result)[self._axis] > 1
-        form, leaves = self._instance(level, is_even).form(result, is_exact)
-        model, named = self._instance(1, False).form(self._elements[2, name], is_exact)
+        axis = self._axes[name]
+        is_exact = shape_of(result)[axis] > 1
+        form, leaves = self._instance(level, is_even).form(result, axis, is_exact)
+        model, named = self._instance(1, False).form(self._elements[2, name], axis, is_exact)
         require(form == model)
-        for leaf, (_, component, _) in zip(leaves, named, strict=True):
+        for leaf, component in zip(leaves, (each.source for each in named), strict=True):
             if is_even and not leaf.is_late:
                 self._is_prefix(level + 1, component, leaf.source)
             else:
-                self._is_element(level, component, leaf.source)
+                self._is_element(level, component, leaf.source, leaf.axis)
 
-    def _function(self, components: Sequence[Var]) -> Jaxpr:
-        def one_position(array: Var) -> Var:
-            return resized(
-                array, [1 if a == self._axis else n for a, n in enumerate(shape_of(array))]
-            )
-
+    def _function(self) -> Jaxpr:
         arguments = {
-            (late, name): one_position(name) for late in (False, True) for name in components
+            (is_late, name): resized(name, with_size(shape_of(name), axis, 1))
+            for is_late in (False, True)
+            for name, axis in self._axes.items()
         }
-        totals = [self._elements[2, name] for name in components]
+        totals = {self._elements[2, name]: axis for name, axis in self._axes.items()}
+        require(len(totals) == len(self._axes))
         eqns, results = self._instance(1, False).for_one_position(totals, arguments)
         defined = {*producers(eqns), *arguments.values()}
         outer = dict.fromkeys(x for eqn in eqns for x in variables(eqn.invars) if x not in defined)

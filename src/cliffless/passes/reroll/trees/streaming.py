@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from cliffless.compat import jaxprs
+from cliffless.passes.reroll.trees.instances import with_size
 from cliffless.passes.reroll.trees.matching import Tree
 
 _LARGEST_BLOCK, _MOST_EQUATIONS_IN_A_STEP, _FEWEST_STEPS = 8, 60, 8
@@ -22,7 +23,7 @@ _LARGEST_BLOCK, _MOST_EQUATIONS_IN_A_STEP, _FEWEST_STEPS = 8, 60, 8
 
 def streamed(tree: Tree, is_typical: bool, *operands: Any) -> list[jax.Array]:
     """Every component's prefixes. If it `is_typical`, each step merges once, which is wrong."""
-    axis, count = tree.axis, len(tree.elements)
+    axes, count = tree.axes, len(tree.elements)
     elements, invariants = operands[:count], operands[count:]
     fitting = min(
         _MOST_EQUATIONS_IN_A_STEP // (2 * len(tree.function.eqns) or 1),
@@ -44,7 +45,9 @@ def streamed(tree: Tree, is_typical: bool, *operands: Any) -> list[jax.Array]:
         spans: dict[int, list[Any]] = {}  # by where each ends
         found = [before]
         for end in range(1, block + 1):
-            spans[end] = [lax.slice_in_dim(x, end - 1, end, axis=axis) for x in blocks]
+            spans[end] = [
+                lax.index_in_dim(x, end - 1, a) for x, a in zip(blocks, axes, strict=True)
+            ]
             for size in (2**level for level in range((end & -end).bit_length() - 1)):
                 spans[end] = combine(spans[end - size], spans[end])
             if end < block and (start := end & (end - 1)):
@@ -62,21 +65,21 @@ def streamed(tree: Tree, is_typical: bool, *operands: Any) -> list[jax.Array]:
             else lax.fori_loop(np.int32(0), level, merge, spans[block])
         )
         last = _as_interleaved(extended(rest == 0, _row(prefixes, _trailing_zeros(rest)), total))
-        rows = [lax.concatenate(each, axis) for each in zip(*found[1:], last, strict=True)]
+        rows = list(map(lax.concatenate, zip(*found[1:], last, strict=True), axes))
         return (done + 1, _with_row(totals, level, total), _with_row(prefixes, level, last)), rows
 
-    def by_blocks(x: Any) -> Any:
-        return jnp.moveaxis(x.reshape(*x.shape[:axis], steps, block, *x.shape[axis + 1 :]), axis, 0)
+    def by_blocks(x: Any, axis: int) -> Any:
+        return jnp.moveaxis(x.reshape(with_size(x.shape, axis, steps, block)), axis, 0)
 
-    rows = ((*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in elements)
-    stacks = [
-        jnp.zeros((steps.bit_length(), *row), x.dtype)
-        for row, x in zip(rows, elements, strict=True)
-    ]
-    stacked = lax.scan(step, (np.int32(0), stacks, stacks), list(map(by_blocks, elements)))[1]
-    return [
-        jnp.moveaxis(y, 0, axis).reshape(x.shape) for x, y in zip(elements, stacked, strict=True)
-    ]
+    def stack_for(x: Any, axis: int) -> Any:
+        return lax.full_like(x, 0, shape=(steps.bit_length(), *with_size(x.shape, axis, 1)))
+
+    def joined(blocks: Any, x: Any, axis: int) -> Any:
+        return jnp.moveaxis(blocks, 0, axis).reshape(x.shape)
+
+    stacks = list(map(stack_for, elements, axes))
+    stacked = lax.scan(step, (np.int32(0), stacks, stacks), list(map(by_blocks, elements, axes)))[1]
+    return list(map(joined, stacked, elements, axes))
 
 
 def _trailing_zeros(number: Any) -> Any:
