@@ -81,6 +81,12 @@ def test_the_sweep_runs_on_any_device():
     assert "kernel against XLA's loop: estimated" in done.stdout
 
 
+@pytest.mark.any_jax
+def test_the_census_runs():
+    done = run_python("-m", "benchmarks.census", "cummax", "--seconds", "0")
+    assert "behind: " in done.stdout
+
+
 def test_fitting_finds_the_rates_that_made_the_timings():
     def timing(amounts):
         return Timing(Usage(amounts), 0, truth.seconds(Usage(amounts)), has_known_trips=True)

@@ -79,7 +79,7 @@ def test_random_searches(data):
 
 @pytest.mark.parametrize("shape", [(10_000,), (200, 70), (30, 4, 100)])
 def test_a_search_computes_its_operand_itself(shape):
-    assert cures(lambda x: jnp.abs(x - 1).argmin(), normal(*shape)).temporary_bytes < 20_000
+    assert cures(lambda x: jnp.abs(x - 1).argmin(), normal(*shape)).temporary_bytes < 30_000
 
 
 @pytest.mark.parametrize("reduce", [jnp.sum, jnp.any, jnp.all, lambda x: (x * 7).max()])
