@@ -58,6 +58,42 @@ def test_all_pairs(name):
     cures(PAIRS[name], normal(83, 3), normal(70, 3))
 
 
+STEPS = [
+    lambda d, a, b: jnp.tanh(d),
+    lambda d, a, b: d * a[:, :1] + b[:, 1],
+    lambda d, a, b: d - d.max(1, keepdims=True),
+    lambda d, a, b: d - d.mean(0),
+    lambda d, a, b: d / (1 + jnp.abs(d).mean()),
+    lambda d, a, b: d + d.T,
+    lambda d, a, b: d[::-1] - jnp.roll(d, 1, 1),
+    lambda d, a, b: jnp.pad(d[1:, 2:], ((0, 1), (1, 1)), constant_values=0.5),
+    lambda d, a, b: jnp.where(jnp.tri(len(d), dtype=bool), d, 0),
+    lambda d, a, b: d * jnp.cos(a[:, None, 2] + a[:, 0]),
+    lambda d, a, b: jnp.cumsum(d, 1) / 9,
+    lambda d, a, b: d + jnp.sort(d.min(1))[:, None],
+    lambda d, a, b: d - jnp.take_along_axis(d, d.argmax(1, keepdims=True), 1),
+    lambda d, a, b: d + (d @ b / 9).sum(1) + jnp.diagonal(d),
+    lambda d, a, b: lax.reduce_window(d, 0.0, lax.add, (2, 3), (1, 1), "SAME") / 6,
+]
+ENDS = [jnp.mean, lambda d: d, lambda d: d.mean(0), lambda d: d.min(1), lambda d: d[3, 1:]]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), st.none() | st.sampled_from(ENDS)), max_size=4),
+    st.booleans(),
+)
+def test_random_programs_on_pairs(steps, with_gradient):
+    def program(a, b):
+        d, results = squared_distances(a, b) / 9, []
+        for step, end in steps:
+            d = step(d, a, b)
+            results += [end(d)] if end else []
+        return d.mean(), results
+
+    fn = jax.value_and_grad(program, has_aux=True) if with_gradient else program
+    check(fn, normal(45, 3), normal(45, 3, seed=1))
+
+
 def test_long_rows_of_pairs_are_read_from_a_transpose():
     assert "transpose" in cures(squared_distances, normal(83, 12), normal(70, 12)).lowered.as_text()
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 from llvmlite import ir as llvm
 
-from cliffless.codegen.algorithms.compress import scramble
 from cliffless.codegen.algorithms.phases import Job, Rows, phase, routine_by_rows, run_phase
 from cliffless.codegen.cpu.handler import Routine
 from cliffless.codegen.ir import INT64
@@ -35,6 +34,11 @@ class Membership:
         return power_of_two(max(2 * self.listed, sparse))
 
 
+def _hashed(key: Vector) -> Vector:
+    """Its high bits spread evenly spaced keys evenly: the factor is 2⁶⁴ over the golden ratio."""
+    return key.resized(INT64) * 0x9E3779B97F4A7C15
+
+
 def routine(membership: Membership, machine: Machine) -> Routine:
     dtype, slots = membership.dtype, membership.slots
     rows = Rows(membership.rows, membership.queries, machine.cores)
@@ -55,7 +59,7 @@ def routine(membership: Membership, machine: Machine) -> Routine:
         number, held = job.code.repeat(
             lambda _, held: (held ^ key).bits().extremum("min", (held ^ free).bits()).ne(0),
             lambda number, _: visit(number + 1),
-            visit(scramble(key.resized(INT64)) >> 65 - slots.bit_length()),
+            visit(_hashed(key) >> 65 - slots.bit_length()),
         )
         return slot(number), held
 

@@ -28,7 +28,7 @@ _LONGEST_CHAIN, _BLOCK = 512, 128
 _PARTIAL_TOTALS, _PARTIAL_TOTALS_OF_ONE = 8, 32
 _LONG_CHAIN, _FEW_RESULTS, _INTERLEAVED = 64, 16, 4
 
-_FEWEST_DEALT, _MOST_SEARCHES = 128, 64
+_FEWEST_DEALT, _MOST_SEARCHES, _SEARCHES_THAT_MEET = 128, 64, 4
 
 Term = Callable[[StageWriter, Index, Index], Item]
 Entry = Callable[[StageWriter, Index, Affine], Sequence[Item]]  # a value and its position
@@ -248,7 +248,7 @@ def product(memory: Memory, eqn: Eqn) -> None:
 def search(memory: Memory, eqn: Eqn) -> None:
     """Writes an argmax or argmin. The first NaN wins, and otherwise the first of the best.
 
-    A long row is dealt out to a vector of searches, whose winners then meet.
+    A long row is dealt out to a vector of searches, whose winners then meet in a few rounds.
     """
     (operand,), (result,), (axis,) = eqn.invars, eqn.outvars, eqn.params["axes"]
     length, dtype, relation = shape_of(operand)[axis], aval_of(result).dtype, _combiner(eqn)
@@ -258,10 +258,11 @@ def search(memory: Memory, eqn: Eqn) -> None:
         return value, writer.do.convert(writer.position(at), dtype)
 
     entry: Entry = original
-    is_dealt = length >= _FEWEST_DEALT and _is_innermost(memory, operand, axis)
-    if is_dealt := is_dealt and length <= np.iinfo(dtype).max:
-        width = min(_MOST_SEARCHES, power_of_two(math.isqrt(length) // 2))
-        entry, length = _partial_searches(memory, eqn, entry, width), width
+    width, is_dealt = min(_MOST_SEARCHES, power_of_two(math.isqrt(length))), False
+    if _FEWEST_DEALT <= length <= np.iinfo(dtype).max and _is_innermost(memory, operand, axis):
+        while width > 1:
+            entry = _partial_searches(memory, eqn, entry, length, width, is_dealt)
+            length, width, is_dealt = width, width // _SEARCHES_THAT_MEET, True
     place = memory.allocate(result)
     with memory.stage() as writer:
         index = writer.over(result)
@@ -292,10 +293,12 @@ def _better(
     return [do("select", wins, *pair) for pair in zip(new, old, strict=True)]
 
 
-def _partial_searches(memory: Memory, eqn: Eqn, entry: Entry, width: int) -> Entry:
+def _partial_searches(
+    memory: Memory, eqn: Eqn, entry: Entry, length: int, width: int, is_dealt: bool
+) -> Entry:
     """Searches every `width`-th entry from each start, and returns how to read the winners."""
     (operand,), (result,), relation = eqn.invars, eqn.outvars, _combiner(eqn)
-    length, model = shape_of(operand)[eqn.params["axes"][0]], Place.scratch(result, memory.lanes)
+    model = Place.scratch(result, memory.lanes)
     strides, size = (*(stride * width for stride in model.strides), 1), model.buffer.size * width
     places = [
         Place(ir.Buffer(aval_of(x).dtype, size, lanes=model.buffer.lanes), strides, (0,))
@@ -305,7 +308,7 @@ def _partial_searches(memory: Memory, eqn: Eqn, entry: Entry, width: int) -> Ent
         index, slot = writer.over(result), writer.axis(width)
 
         def compare(start: Affine, *best: Item) -> list[Item]:
-            return _better(writer, relation, entry(writer, index, start + slot), best, False)
+            return _better(writer, relation, entry(writer, index, start + slot), best, is_dealt)
 
         best = writer.fold(
             (length // width - 1,),

@@ -97,7 +97,8 @@ def union(parts: Sequence[Positions]) -> Positions:
     if sum(map(len, parts)) > MOST_LISTED:
         ends = [end for p in parts for end in ((p[0], p[-1]) if isinstance(p, range) else p)]
         return range(int(min(ends)), int(max(ends)) + 1)
-    return compact(np.unique(np.concatenate(list(map(listed, parts)))))
+    merged = np.sort(np.concatenate(list(map(listed, parts))))  # `np.unique` is far slower
+    return compact(merged[np.diff(merged, prepend=-1) > 0])
 
 
 def places_in(whole: Positions, part: Positions) -> Positions:
