@@ -20,6 +20,7 @@ def output_of(page, capsys):
         ("docs/loops.md", "reroll applied"),
         ("docs/kernels.md", "kernel applied"),
         ("docs/selection.md", "model.py:6: select applied: `sort` is used at 100 of 1,000,000"),
+        ("docs/arrays.md", "array_ops applied: work on all pairs became one CPU kernel"),
         ("docs/slices.md", "batched_slice applied"),
         ("docs/cost.md", "Bytes accessed"),
         ("docs/whole-programs.md", "The results match."),
