@@ -133,3 +133,21 @@ def test_a_huge_angle_does_not_change_its_neighbours():
     mixed = np.where(np.arange(256) % 5 == 0, np.float32(1e30), x)
     sine = as_kernel(jax.lax.sin)
     np.testing.assert_array_equal(sine(mixed)[mixed < 10], sine(x)[mixed < 10])
+
+
+def test_float32_powers_are_within_an_ulp():
+    rng = np.random.default_rng(2)
+    x = np.concatenate([samples(np.float32), 1 + rng.normal(size=500) * 1e-5], dtype=np.float32)
+    y = (rng.uniform(-80, 80, len(x)) / np.maximum(abs(np.log(abs(x))), 1e-7)).astype(np.float32)
+    y = np.where(x < 0, np.trunc(y), y)
+    exact = np.float64(x) ** np.float64(y)
+    np.testing.assert_array_max_ulp(as_kernel(jax.lax.pow)(x, y), np.float32(exact), 1)
+
+
+def test_special_powers():
+    sizes = np.array([0, 0.5, 1, 2, 2.5, 3, 2**24 - 1, 2**24, 3e38, np.inf, np.nan], np.float32)
+    x, y = (grid.ravel() for grid in np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2))
+    result, expected = as_kernel(jax.lax.pow)(x, y), np.asarray(jax.lax.pow(x, y))
+    np.testing.assert_allclose(result, expected, rtol=2e-7)
+    is_a_number = ~np.isnan(expected)
+    assert np.array_equal(np.signbit(result[is_a_number]), np.signbit(expected[is_a_number]))

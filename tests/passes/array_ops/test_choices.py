@@ -51,6 +51,16 @@ def test_temporaries_do_not_grow_and_the_work_is_still_counted(name):
     assert ours.cost_analysis()["flops"] >= shape[0] - 1
 
 
+def test_a_stored_result_is_not_stored_again_with_its_sign_changed():
+    def nearest(queries, points):
+        return lax.top_k(-((queries[:, None] - points) ** 2).sum(-1), 5)
+
+    args = spec(500, 16), spec(5000, 16)
+    assert "array_ops" in {each.kind for each in explained(nearest, *args).findings}
+    compiled = cliffless.jit(nearest).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.1 * 4 * 500 * 5000
+
+
 @pytest.mark.parametrize(
     "fn",
     [

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cliffless.codegen import ir
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, is_dense
-from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
+from cliffless.codegen.llvm.scalar import calls_library
 from cliffless.codegen.llvm.tiles import (
     Group,
     Tile,
@@ -22,7 +22,7 @@ from cliffless.perf.xla import FEW_POSITIONS, SCALAR_CYCLES, SLOW_FUNCTIONS
 
 _SLOWER, _SLOWER_IN_FLOAT64 = 0.3, ("tanh", "erf", "log")
 _GUARDED_WITH_GAPS = 3  # such a load is several masked ones, or a loop
-_CALL_SIZE = 15  # a loop over the lanes
+_CALL, _CALL_SIZE = "kernel maths call", 15  # a loop over the lanes
 _CYCLES_BY_REACH = {2**19: 6.0, 2**15: 1.5, 0: 0.5}  # of a vector load, from each level of cache
 
 
@@ -62,7 +62,7 @@ def _stage(stage: ir.Stage, group: Group) -> Load:
             usage["lone function"] += runs * _waits(statement, positions)
         elif not _is_a_variable(statement):
             usage[kind] += runs * cycles
-        code_size += _CALL_SIZE if _is_a_call(statement) else cycles
+        code_size += _CALL_SIZE if kind == _CALL else cycles
     tiles, versions = 1.0, 1.0
     for axis in stage.axes:
         count = math.ceil(axis.extent / tile.vector.get(axis, 1)) / tile.copies.get(axis, 1)
@@ -74,7 +74,7 @@ def _stage(stage: ir.Stage, group: Group) -> Load:
 
 def _waits(function: ir.Compute, positions: int) -> float:
     """How long a step waits for it, if XLA's code for one position takes 1."""
-    if _is_a_call(function):
+    if _is_a_call(function, positions):
         return 1 + _SLOWER * (positions - 1 + (OPS[function.op].cycles < SCALAR_CYCLES))
     return 1 + _SLOWER * (function.result.dtype == ir.FLOAT64 and function.op in _SLOWER_IN_FLOAT64)
 
@@ -84,8 +84,8 @@ def _is_a_variable(access: ir.Statement) -> bool:
     return isinstance(access, ir.Load | ir.Store) and access.buffer.size == 1
 
 
-def _is_a_call(statement: ir.Statement) -> bool:
-    return isinstance(statement, ir.Compute) and statement.op in LIBRARY_FUNCTIONS
+def _is_a_call(compute: ir.Compute, width: int) -> bool:
+    return calls_library(compute.op, compute.result.dtype, width)
 
 
 def _cycles(
@@ -99,7 +99,7 @@ def _cycles(
         width = tile.width if lanes > 1 else 1
         kind = "function" if statement.op in MATHS else "vector"
         kind = f"kernel {kind} cycle" if width > 1 else "scalar cycle"
-        kind = "kernel maths call" if _is_a_call(statement) else kind
+        kind = _CALL if _is_a_call(statement, width) else kind
         return kind, copies * cycles_of(statement, width, tile.lanes_per_register)
     registers = math.ceil(lanes / tile.lanes_per_register)
     if not isinstance(statement, ir.Load | ir.Store):

@@ -116,6 +116,18 @@ def log1p(x: Vector) -> Vector:
     return x.eq(0).select(x, _log(rounded, (x - (rounded - 1)) / rounded))
 
 
+def power(x: Vector, y: Vector) -> Vector:
+    """For float32. It works in float64, which has the bits that y log x needs."""
+    size, wide = abs(x), np.dtype(np.float64)
+    exponent = y.cast("fpext", wide) * log(size.cast("fpext", wide))
+    is_one = y.eq(0) | x.eq(1) | (size.eq(1) & abs(y).eq(math.inf))
+    result = is_one.select(1, exp(exponent).cast("fptrunc", x.dtype))
+    is_whole, half = y.intrinsic("floor").eq(y), y * 0.5
+    is_odd = is_whole & half.intrinsic("floor").ne(half)
+    is_complex = (x < 0) & (size < math.inf) & ~is_whole
+    return is_complex.select(math.nan, is_odd.select(result.intrinsic("copysign", x), result))
+
+
 def _sine(x: Vector, quarter_turns: int) -> Vector:
     """sin(x + quarter_turns × π/2)."""
     r, r_low, quadrant = angles.reduced(x)

@@ -177,6 +177,19 @@ LIBRARY_FUNCTIONS = frozenset(
     | {"sinh", "cosh", "asinh", "acosh", "atanh", "exp2", "log2"}
 )
 
+_FEWEST_IN_A_POWER = 8
+
+
+def calls_library(op: str, dtype: np.dtype, width: int) -> bool:
+    """Whether the operation is a call for each lane of a vector so wide."""
+    is_inlined = op == "pow" and dtype == FLOAT32 and width >= _FEWEST_IN_A_POWER
+    return op in LIBRARY_FUNCTIONS and not is_inlined
+
+
+def _power(x: Vector, y: Vector) -> Vector:
+    return x.libm("pow", y) if calls_library("pow", x.dtype, x.width) else maths.power(x, y)
+
+
 # These are also given the result's dtype.
 CASTS: dict[str, Callable[[Vector, np.dtype], Vector]] = {"convert": convert, "bitcast": _bitcast}
 
@@ -232,6 +245,7 @@ EMITTERS: dict[str, Callable[..., Vector]] = {
     "cliffless_fence": _intrinsic("arithmetic.fence"),
     "copysign": _intrinsic("copysign"),
     **{name: library_call(name) for name in LIBRARY_FUNCTIONS},
+    "pow": _power,
 }
 
 

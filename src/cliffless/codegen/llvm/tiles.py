@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from cliffless.codegen import ir
-from cliffless.codegen.llvm.scalar import LIBRARY_FUNCTIONS
+from cliffless.codegen.llvm.scalar import calls_library
 from cliffless.codegen.llvm.vectors import WIDEST_BYTES, power_of_two
 from cliffless.perf.effort import VECTOR_BYTES, vector_cycles
 
@@ -80,8 +80,11 @@ class Tile:
 
 def cycles_of(compute: ir.Compute, lanes: int, lanes_per_register: int) -> float:
     op, last = compute.op, compute.operands[-1]
-    if op in LIBRARY_FUNCTIONS:
+    if calls_library(op, last.dtype, lanes):
         return lanes * _LIBRARY_CYCLES
+    if op == "pow":
+        wide = sum(vector_cycles(each, ir.FLOAT64) for each in ("log", "exp"))
+        return math.ceil(2 * lanes / lanes_per_register) * wide
     if op in ("div", "rem") and isinstance(last, ir.Constant) and last.dtype in ir.INTEGERS:
         return math.ceil(lanes / lanes_per_register) * 4  # LLVM multiplies and shifts instead
     if op in ("div", "rem") and last.dtype in ir.INTEGERS:

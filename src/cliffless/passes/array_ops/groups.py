@@ -161,8 +161,22 @@ class Graph:
             if part not in self._derived or part.after:
                 outside.update(part.outvars)
         needed = [var for part in anchors for var in part.outvars]
-        members = live_eqns(self._in_order(self._derived), needed)
+        members = self._without_tails(live_eqns(self._in_order(self._derived), needed))
         return self.with_makers(members, None if seed.fuses else first)
+
+    def _without_tails(self, members: Sequence[Part]) -> list[Part]:
+        """Drops what XLA can compute on demand from a result that is stored anyway."""
+        group = set(members)
+        for part in reversed(members[1:]):
+            users = (user for var in part.outvars for user in self._users[var])
+            if is_free(part) and all(user and user not in group for user in users):
+                own = [x for x in variables(part.invars) if self._makers.get(x) in group]
+                if all(self._is_stored(x, group) for x in own):
+                    group.remove(part)
+        return self._in_order(group)
+
+    def _is_stored(self, var: Var, group: set[Part]) -> bool:
+        return not is_free(self._makers[var]) and not group.issuperset(self._users[var])
 
     def with_makers(self, members: Sequence[Part], unfused: Part | None = None) -> list[Part]:
         """Adds the work on their operands that XLA would fuse into them."""
