@@ -44,9 +44,9 @@ def test_schedules_for_other_vector_widths_run_correctly(vector_bytes, monkeypat
     ids=["loop", "long row", "short rows"],
 )
 def test_kernels_compile_for_other_cpus(fn, other, magic, monkeypatch):
-    modules, register = [], loader.register
-    monkeypatch.setattr(
-        loader, "register", lambda text, own: modules.append(text) or register(text, own)
-    )
+    modules = []
+    monkeypatch.setattr("cliffless.codegen.cpu.host._own_cpu", lambda: other)
+    monkeypatch.setattr(loader, "_loading_fault", lambda _: None)
+    monkeypatch.setattr(loader, "register", lambda text, _: modules.append(text) or "unused")
     cliffless.jit(lambda *args: fn(*args)).lower(*indrnn_args(400, (8, 70)))
     assert loader.compile_object(modules[0], other).startswith(magic)
