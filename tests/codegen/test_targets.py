@@ -25,6 +25,8 @@ def varied(x, w):
 
 @pytest.mark.parametrize("vector_bytes", [16, 64])
 def test_schedules_for_other_vector_widths_run_correctly(vector_bytes, monkeypatch):
+    if vector_bytes > host().vector_bytes:
+        pytest.skip("the widest schedules use instructions that only AVX-512 has")
     monkeypatch.setattr(cpu, "host", lambda: replace(host(), vector_bytes=vector_bytes))
     assert check(varied, *indrnn_args(21, (5, 150))).applied("kernel")
 
