@@ -111,7 +111,9 @@ def test_a_large_step_that_xla_spreads_over_its_threads(monkeypatch):
     assert declined(lambda xs: fn(xs), normal(9, 512, 512)).cause != "large_step"
 
 
-def test_a_kernel_that_would_need_more_memory():
+def test_a_kernel_that_would_need_more_memory(monkeypatch):
+    monkeypatch.setattr("cliffless.perf.machine.cores", lambda: 1)  # then it wins at any width
+
     def fn(x):
         def step(v, _):
             outer = jnp.tanh(v[:, None] * v)

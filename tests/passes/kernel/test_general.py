@@ -41,6 +41,7 @@ def test_many_small_lanes_with_a_remainder():
 def test_large_scratch_arrays_are_not_on_the_stack():
     script = """
 import threading, jax, numpy as np, cliffless
+cliffless.perf.machine.cores = lambda: 1  # then the kernel wins at any width
 def fn(x):
     step = lambda _, x: x / 2 + (pairs := jax.numpy.cos(x[:, None] * x)).mean(0) * pairs.max(1)
     return jax.lax.fori_loop(0, 9, step, x)
