@@ -148,7 +148,7 @@ PROGRAMS = [
         "select_nanquantile",
         lambda images: jnp.nanquantile(images, 0.3, axis=0),
         stack_with_gaps,
-        SELECT,
+        (*SELECT, "array_ops"),
         nanquantile_numpy,
         {"peer": 1},
     ),

@@ -142,6 +142,6 @@ _RULES: dict[object, Callable[[Eqn], tuple[float, float]]] = {
     **dict.fromkeys(("lu", "cholesky", "triangular_solve", "qr", "geqrf"), _factorisation),
     "householder_product": _factorisation,
     **{f"scatter-{name}": _scatter for name in ("add", "sub", "mul", "min", "max")},
-    **dict.fromkeys(("random_gamma", "random_poisson"), _for_each(1, 200)),
-    "random_gamma_grad": _for_each(1, 1000),
+    "random_poisson": _for_each(1, 200),
+    **dict.fromkeys(("random_gamma", "random_gamma_grad"), _for_each(1, 1000)),
 }
