@@ -9,7 +9,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.gpu_check import device, emulator
-from cliffless.codegen.cpu import loader
 from cliffless.codegen.gpu.self_check import check_device
 from cliffless.compat.targets import OFFLINE_ENVIRONMENT
 from cliffless.passes.pipeline import Pipeline
@@ -24,7 +23,6 @@ else:
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000)  # each full collection walks all that JAX has cached
 _REAL_CORES, machine.cores = machine.cores, lambda: 2  # so that every machine chooses alike
-loader.MOST_KERNELS = 25_000  # a campaign must not run out, and go on testing nothing
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=30, derandomize=True, **_COMMON)

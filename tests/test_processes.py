@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import pytest
 from helpers import (
     assert_same,
-    check,
     finished,
     indrnn,
     indrnn_args,
@@ -23,7 +22,6 @@ from helpers import (
 )
 
 import cliffless
-from cliffless.codegen.cpu import loader
 
 X, W = indrnn_args()
 
@@ -63,35 +61,6 @@ def test_the_persistent_cache_serves_only_the_same_program_on_the_same_cpu(tmp_p
         for seed, arguments in enumerate([[0.5], [0.5], [0.25], [0.5, "generic"]])
     ]
     assert hits == ["False", "True", "False", "False"]
-
-
-SERIALISED = """
-import pickle, sys, cliffless, jax
-from jax.experimental.serialize_executable import deserialize_and_load, serialize
-from helpers import assert_same, indrnn_args, indrnn_scan
-
-args = indrnn_args()
-if sys.argv[1] == "save":
-    jits = cliffless.jit(indrnn_scan), cliffless.jit(indrnn_scan, disable="kernel")
-    with open(sys.argv[2], "wb") as file:
-        pickle.dump([serialize(each.lower(*args).compile()) for each in jits], file)
-    sys.exit()
-with open(sys.argv[2], "rb") as file:
-    with_kernel, without = pickle.load(file)
-expected = deserialize_and_load(*without)(*args)
-try:
-    deserialize_and_load(*with_kernel)(*args)
-except jax.errors.JaxRuntimeError as error:
-    print(error)
-cliffless.jit(indrnn_scan).lower(*args)
-assert_same(*jax.device_get((deserialize_and_load(*with_kernel)(*args), expected)))
-"""
-
-
-def test_a_serialised_kernel_loads_only_after_its_function_is_lowered(tmp_path):
-    run_python("-c", SERIALISED, "save", tmp_path / "executables")
-    error = run_python("-c", SERIALISED, "load", tmp_path / "executables").stdout
-    assert "handler registered for cliffless_" in error
 
 
 DISTRIBUTED = """
@@ -216,10 +185,10 @@ def test_nothing_keeps_a_function_or_its_constants_alive(is_installed):
 
 SCATTERED = """
 import ctypes, mmap
-from cliffless.codegen.cpu import host, loader
+from cliffless.codegen.cpu import loader
 from helpers import check, indrnn_args, indrnn_scan
 
-libc, load = ctypes.CDLL(None), loader._load
+libc, load = ctypes.CDLL(None), loader._link
 libc.mmap.restype = ctypes.c_size_t
 
 def reserve(size):
@@ -235,8 +204,7 @@ def load_into_distant_pages(*args):
         libc.munmap(ctypes.c_void_p(base + number * 2**32), ctypes.c_size_t(mmap.PAGESIZE))
     return load(*args)
 
-loader.check_loading(host.host())
-loader._load = load_into_distant_pages
+loader._link = load_into_distant_pages
 print(len(check(indrnn_scan, *indrnn_args()).applied("kernel")))
 """
 
@@ -244,16 +212,6 @@ print(len(check(indrnn_scan, *indrnn_args()).applied("kernel")))
 @pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux places mappings")
 def test_a_kernel_loads_when_the_only_small_gaps_in_memory_are_far_apart():
     assert run_python("-c", SCATTERED).stdout == "1\n"
-
-
-def test_loaded_kernels_are_bounded(monkeypatch):
-    check(indrnn, X, W)
-    monkeypatch.setattr(loader, "MOST_KERNELS", len(loader._loaded))
-    outcome = check(varied(5.0), X, W)
-    assert len(loader._loaded) == loader.MOST_KERNELS
-    assert "kernel_limit" in outcome.causes("kernel")
-    assert outcome.applied("reroll")
-    assert outcome.applied("select")
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,9 @@ import jax
 from llvmlite import binding
 from llvmlite import ir as llvm
 
-from cliffless.codegen.call import Launch
-from cliffless.codegen.cpu import abi, loader
+from cliffless.codegen.call import Launch, launch_of
+from cliffless.codegen.cpu import abi
 from cliffless.codegen.cpu.handler import Routine, handler_module
-from cliffless.codegen.cpu.host import host
 from cliffless.codegen.gpu import launching, toolkit
 from cliffless.codegen.gpu.emitter import BARRIER, LIBRARY_PREFIX, THREAD, thread_module
 from cliffless.codegen.gpu.layout import Layout
@@ -88,7 +87,7 @@ def launch(layout: Layout, _: Gpu) -> Launch:
         with module:
             for name in (THREAD, BARRIER, *_INSTRUCTIONS):
                 module.get_function(name).linkage = "internal"
-            return Launch(loader.register(str(module), host()))
+            return launch_of(str(module))
 
 
 def _define_instructions(module: llvm.Module) -> None:

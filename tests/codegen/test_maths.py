@@ -12,7 +12,7 @@ from codegen.mapping import as_kernel
 from helpers import assert_same
 
 import cliffless
-from cliffless.codegen.cpu import loader
+from cliffless.codegen.cpu import compiler
 
 pytestmark = pytest.mark.any_jax
 # name: (exact function, largest error in units in the last place for float32 and float64)
@@ -123,8 +123,8 @@ def test_large_angles_are_reduced_exactly_without_the_c_library(dtype, hardest, 
 @pytest.fixture
 def loaded(monkeypatch):
     """The LLVM modules that are loaded."""
-    modules, register = [], loader.register
-    monkeypatch.setattr(loader, "register", lambda *x: modules.append(x[0]) or register(*x))
+    modules, real = [], compiler.object_code
+    monkeypatch.setattr(compiler, "object_code", lambda *x: modules.append(x[0]) or real(*x))
     return modules
 
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import check, indrnn_args
 
 import cliffless
-from cliffless.codegen.cpu import loader
+from cliffless.codegen.cpu import compiler
 from cliffless.codegen.cpu.host import Host, host
 from cliffless.passes.kernel import cpu
 
@@ -48,7 +48,6 @@ def test_schedules_for_other_vector_widths_run_correctly(vector_bytes, monkeypat
 def test_kernels_compile_for_other_cpus(fn, other, magic, monkeypatch):
     modules = []
     monkeypatch.setattr("cliffless.codegen.cpu.host._own_cpu", lambda: other)
-    monkeypatch.setattr(loader, "_loading_fault", lambda _: None)
-    monkeypatch.setattr(loader, "register", lambda text, _: modules.append(text) or "unused")
+    monkeypatch.setattr(compiler, "object_code", lambda text, _: modules.append(text) or b"")
     cliffless.jit(lambda *args: fn(*args)).lower(*indrnn_args(400, (8, 70)))
-    assert loader.compile_object(modules[0], other).startswith(magic)
+    assert compiler.compile_object(modules[0], other).startswith(magic)

@@ -115,6 +115,7 @@ def child_environment() -> dict[str, str]:
     return {
         **inherited,
         **OFFLINE_ENVIRONMENT,
+        "CLIFFLESS": "off",  # so that it cannot link a kernel that a module brings
         "CUDA_VISIBLE_DEVICES": "",
         "PYTHONPATH": search_path,
     }

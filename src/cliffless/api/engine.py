@@ -1,5 +1,6 @@
 """The one door to the parts that need JAX's internals, which may not match."""
 
+import contextlib
 import functools
 import os
 import warnings
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from cliffless.jaxpr.findings import CliffWarning
+from cliffless.jaxpr.findings import CliffWarning, Declined
 from cliffless.passes import PASS_NAMES
 
 if TYPE_CHECKING:
@@ -24,12 +25,18 @@ try:
     from cliffless.api import recorder as recorder
     from cliffless.api import session as session
     from cliffless.api import trials as trials
+    from cliffless.codegen.cpu import loader
     from cliffless.compat import libraries as libraries
     from cliffless.compat import tags as tags
     from cliffless.counting import declaring as declaring
     from cliffless.passes import pipeline
 except (ImportError, AttributeError) as error:
     _import_error = error
+else:
+    # An executable with kernels may be deserialised before any function is made.
+    if os.environ.get("CLIFFLESS", "").strip().lower() != "off":
+        with contextlib.suppress(Declined):
+            loader.check_loading()
 
 
 def make_pipeline(disable: str | Iterable[str] = (), strict: bool = False) -> "Pipeline | None":

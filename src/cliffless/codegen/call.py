@@ -1,12 +1,12 @@
 """A planned kernel, and the equation that calls it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cliffless.codegen.cpu import loader
+from cliffless.codegen.cpu import compiler, loader
 from cliffless.codegen.cpu.handler import Routine, handler_module
 from cliffless.codegen.cpu.host import host
 from cliffless.compat.jaxprs import Atom, Eqn, ShapedArray, Var
@@ -16,7 +16,12 @@ from cliffless.compat.kernel_call import kernel_call
 @dataclass(frozen=True)
 class Launch:
     target: str
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Mapping[str, Any]
+
+    def call(
+        self, inputs: Sequence[Atom], outputs: Sequence[Var], in_place: dict[int, int], like: Eqn
+    ) -> Eqn:
+        return kernel_call(self.target, self.attributes, inputs, outputs, in_place, like=like)
 
 
 @dataclass(frozen=True)
@@ -42,17 +47,10 @@ class Plan:
     seconds: float = 0
 
     def call(self, like: Eqn) -> Eqn:
-        launch, outputs = self.compile(), list(self.outputs)
+        outputs = list(self.outputs)
         if self.workspace_bytes:
             outputs.append(Var(ShapedArray((self.workspace_bytes,), np.dtype(np.uint8))))
-        return kernel_call(
-            launch.target,
-            self.inputs,
-            outputs,
-            self.in_place,
-            like=like,
-            attributes=launch.attributes,
-        )
+        return self.compile().call(self.inputs, outputs, self.in_place, like)
 
 
 class Replacement(NamedTuple):
@@ -63,7 +61,13 @@ class Replacement(NamedTuple):
 
 
 def cpu_launch(routine: Routine) -> Launch:
-    return Launch(loader.register(handler_module(routine), host()))
+    return launch_of(handler_module(routine))
+
+
+def launch_of(module_text: str) -> Launch:
+    loader.check_loading()
+    code = compiler.object_code(module_text, host())
+    return Launch(loader.TARGET, {"code": code, "needs": host().needs})
 
 
 def describe(loop: Eqn, lanes: int) -> str:

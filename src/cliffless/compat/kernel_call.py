@@ -5,6 +5,7 @@ They appear only after every transformation, so they need no derivative or batch
 """
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -33,9 +34,8 @@ def _lower(ctx: Any, *operands: Any, target: str, in_place: Any, **params: Any) 
     rule = jax.ffi.ffi_lowering(
         target, operand_output_aliases=dict(in_place), has_side_effect=bool(params["side_effects"])
     )
-    results = list(
-        rule(own, *operands, *map(ctx.tokens_in.get, ordered), **dict(params["attributes"]))
-    )
+    attributes = {k: x.result() if isinstance(x, Future) else x for k, x in params["attributes"]}
+    results = list(rule(own, *operands, *map(ctx.tokens_in.get, ordered), **attributes))
     count = len(ctx.avals_out)
     if ordered:
         ctx.set_tokens_out(mlir.TokenSet(dict(zip(ordered, results[count:], strict=True))))
@@ -47,22 +47,23 @@ mlir.register_lowering(kernel_call_p, _lower)
 
 def kernel_call(
     target: str,
+    attributes: Mapping[str, Any],
     inputs: Sequence[Atom],
     outputs: Sequence[Var],
     in_place: dict[int, int],
     *,
     like: Eqn,
-    attributes: Mapping[str, Any] | None = None,
 ) -> Eqn:
     """Call the FFI target. `in_place` maps an input to the output that overwrites it.
 
-    `like` is the equation that the kernel stands for, and whose effects it has.
+    `like` is the equation that the kernel stands for, and whose effects it has. An attribute may
+    be a `Future`, which is waited for when the call is lowered.
     """
     params = {
         "target": target,
         "stands_for": like.primitive.name,
         "in_place": tuple(in_place.items()),
-        "attributes": tuple((attributes or {}).items()),
+        "attributes": tuple(attributes.items()),
         "results": tuple(output.aval for output in outputs),
         "side_effects": frozenset(like.effects),
     }

@@ -4,7 +4,7 @@ import ctypes
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -59,7 +59,19 @@ def lapack_target(routine: str, dtype: np.dtype) -> str:
 def handler_address(target: str) -> int:
     """Where the FFI handler with this name is, on the CPU."""
     jax.devices("cpu")  # handlers are registered when the back end starts
+    if target.startswith("lapack_"):  # for a kernel that another process made
+        lapack._lapack.initialize()
     return _pointer_in(xla_client.custom_call_targets("cpu")[target]["execute"], None)
+
+
+def register_on_cpu(name: str, state: Mapping[str, Any], stages: Mapping[str, Any]) -> None:
+    """Registers an FFI handler and the type of its state, each given as addresses.
+
+    `jax.ffi` would wait until the back end starts, and a fault would then keep that from starting.
+    """
+    state, stages = ({k: jax.ffi.pycapsule(x) for k, x in each.items()} for each in (state, stages))
+    xla_client._xla.register_custom_type(name, state)
+    xla_client._xla.register_custom_call_target(name, stages, "cpu", 1)
 
 
 def ordered_effects(eqn: Eqn) -> list[Any]:

@@ -15,7 +15,7 @@ from cliffless.compat.sources import definition_of
 from cliffless.compat.tags import Lowering
 from cliffless.counting.kernels import with_pallas_marks
 from cliffless.jaxpr.atoms import bytes_of, shape_of
-from cliffless.jaxpr.context import platform_among, program_context
+from cliffless.jaxpr.context import Context, platform_among, program_context
 from cliffless.jaxpr.findings import CliffWarning, Declined, DeviceLost, Finding
 from cliffless.jaxpr.ops import ORDERING, PALLAS_KERNELS
 from cliffless.jaxpr.sources import UNKNOWN_SOURCE, source_of
@@ -33,6 +33,7 @@ from cliffless.passes import (
 )
 from cliffless.passes.batched_slice.windows import COMBINERS
 from cliffless.passes.forms import FEWEST_STEPS
+from cliffless.passes.remembering import entry_for
 from cliffless.passes.reroll.early import rolled_for_differentiation
 
 _IN_ORDER = (
@@ -121,19 +122,32 @@ class Pipeline:
             live = foreign.opened(live, context)
         except Exception as error:
             self.failed("opening libraries' primitives", error)
-        current = live
+        entry = entry_for(live, context, names)
+        # An observer wants the findings, which only the passes give.
+        current = entry.recall() if entry and self.observer is None else None
+        if current is None:
+            current, found = self._apply(names, live, context)
+            findings += found
+            if entry and not any(finding.cause == "failure" for finding in found):
+                entry.remember(current)
+        return jaxpr if current is live else current, findings
+
+    def _apply(
+        self, names: list[str], live: Jaxpr, context: Context
+    ) -> tuple[Jaxpr, list[Finding]]:
+        current, findings = live, []
         for name in names:
             try:
                 current, found = apply_everywhere(name, PASSES[name], current, context)
             except Exception as error:
                 self.failed(f"the pass {name!r}", error)
-                found = [Finding.failure(name, source_of(jaxpr.eqns), error)]
+                found = [Finding.failure(name, source_of(live.eqns), error)]
             findings += found
         try:
             current = with_pallas_marks(current)
         except Exception as error:
             self.failed("marking Pallas kernels with their cost", error)
-        return jaxpr if current is live else current, findings
+        return current, findings
 
 
 def may_hold_a_cliff(jaxpr: Jaxpr) -> bool:

@@ -15,7 +15,8 @@ API_VERSION = (0, 3)  # that of the oldest supported runtime: claiming a newer o
 # XLA_FFI_CallFrame
 FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_ARGUMENTS, FRAME_RESULTS = 8, 16, 24, 72, 112
 FRAME_GROUPS = 40, 80, 120  # where the operands, the results and the attributes start
-EXECUTE_STAGE, BUFFER_KIND, SCALAR_KIND = 3, 1, 3
+FRAME_ATTRIBUTES = 136  # their count, and then their kinds, names and values
+INSTANTIATE_STAGE, EXECUTE_STAGE, BUFFER_KIND, SCALAR_KIND, STRING_KIND = 0, 3, 1, 3, 4
 # XLA_FFI_Metadata_Extension and XLA_FFI_Metadata
 EXTENSION_TYPE, EXTENSION_METADATA, METADATA_EXTENSION_TYPE = 8, 24, 1
 METADATA_MAJOR, METADATA_MINOR, METADATA_TRAITS = 24, 28, 32
@@ -39,9 +40,11 @@ _TYPES = [
 _TYPES += ["tuple", "opaque", "complex64", "bfloat16", "token", "complex128"]
 # XLA_FFI_Api
 API_ERROR_CREATE, API_ERROR_DESTROY, API_SCHEDULE, API_THREAD_COUNT = 48, 64, 136, 144
-API_STATE_GET, LARGEST_API_BYTES = 112, 1024
+API_STATE_SET, API_STATE_GET, LARGEST_API_BYTES = 104, 112, 1024
+# XLA_FFI_State_Get_Args
+QUERY_STATE = 40
 # XLA_FFI_Error_Code
-RESOURCE_EXHAUSTED = 8
+RESOURCE_EXHAUSTED, FAILED_PRECONDITION = 8, 9
 
 
 def type_code(dtype: np.dtype | None) -> int:
@@ -69,9 +72,16 @@ def call_pointer(
     return code.builder.call(callee, args)
 
 
+def api_entry(code: Code, frame: llvm.Value, entry: int) -> llvm.Value:
+    return field(code, field(code, frame, FRAME_API), entry)
+
+
+def arguments(code: Code, *fields: llvm.Value) -> llvm.Value:
+    """The struct that an entry of the API table takes: a size, no extension, and `fields`."""
+    return struct(code, [I64(8 * (2 + len(fields))), POINTER(None), *fields])
+
+
 def call_api(
     code: Code, frame: llvm.Value, entry: int, *fields: llvm.Value, result: llvm.Type = POINTER
 ) -> llvm.Value:
-    """Call an entry of the API table. Its argument is a struct: a size, no extension, `fields`."""
-    arguments = struct(code, [I64(8 * (2 + len(fields))), POINTER(None), *fields])
-    return call_pointer(code, field(code, field(code, frame, FRAME_API), entry), result, arguments)
+    return call_pointer(code, api_entry(code, frame, entry), result, arguments(code, *fields))

@@ -36,7 +36,6 @@ def handler_module(routine: Routine) -> str:
     module = llvm.Module("kernel")
     code = Code(llvm.Function(module, llvm.FunctionType(POINTER, [POINTER]), ENTRY_POINT))
     (frame,) = code.args
-    _answer_metadata_query(code, frame)
     table = _pointer_table(code, frame, routine.operands, len(routine.results))
     for number, size in enumerate(routine.results, routine.operands):
         _ask_for_huge_pages(code, table, number, size)
@@ -77,20 +76,6 @@ def return_error(code: Code, table: llvm.Value, error: llvm.Value) -> None:
     with code.when(~code.is_null(error), likely=False):
         code.builder.store(error, code.offset(table, _ERROR, 8))
         code.builder.ret_void()
-
-
-def _answer_metadata_query(code: Code, frame: llvm.Value) -> None:
-    """XLA calls a handler once, when it is registered, only to ask for its API version."""
-    builder = code.builder
-    extension = abi.field(code, frame, abi.FRAME_EXTENSION)
-    with code.when(~code.is_null(extension)):
-        kind = code.index(builder.zext(abi.field(code, extension, abi.EXTENSION_TYPE, I32), I64))
-        with code.when(kind.eq(abi.METADATA_EXTENSION_TYPE)):
-            metadata = abi.field(code, extension, abi.EXTENSION_METADATA)
-            offsets = abi.METADATA_MAJOR, abi.METADATA_MINOR, abi.METADATA_TRAITS
-            for offset, number in zip(offsets, (*abi.API_VERSION, 0), strict=True):
-                builder.store(I32(number), code.offset(metadata, offset))
-            builder.ret(POINTER(None))
 
 
 def _ask_for_huge_pages(code: Code, buffers: llvm.Value, number: int, size: int) -> None:

@@ -2,12 +2,15 @@
 
 import functools
 import os
+import string
 from dataclasses import dataclass
 
 import jax
 
 from cliffless.codegen.llvm.library import binding, check_llvm_loaded
 from cliffless.jaxpr.findings import Declined
+
+_LEAST_CPUS = "x86-64-v3", "generic"
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,13 @@ class Host:
     features: str
     vector_bytes: int
 
+    @property
+    def needs(self) -> str:
+        """What a CPU must have to run its code: the system, and then each feature."""
+        features = [each[1:] for each in self.features.split(",") if each.startswith("+")]
+        implied = [] if features or self.cpu in _LEAST_CPUS else [self.cpu]
+        return " ".join([self.triple.rstrip(string.digits + "."), *features, *implied])
+
 
 def host() -> Host:
     """Raises `Declined` where generated kernels cannot run.
@@ -24,12 +34,22 @@ def host() -> Host:
     The processes of a distributed job all take the least CPU that kernels support. They then decide
     alike, and round alike, even on different machines.
     """
+    return baseline() if jax.distributed.is_initialized() else _own_cpu()
+
+
+def baseline() -> Host:
+    triple, (x86, arm) = _own_cpu().triple, _LEAST_CPUS
+    return Host(triple, x86, "", 32) if triple.startswith("x86_64") else Host(triple, arm, "", 16)
+
+
+def check_runs_here(needs: str) -> None:
     own = _own_cpu()
-    if not jax.distributed.is_initialized():
-        return own
-    if own.triple.startswith("x86_64"):
-        return Host(own.triple, "x86-64-v3", "", 32)
-    return Host(own.triple, "generic", "", 16)
+    has = {own.cpu, *own.needs.split()}
+    if missing := [each for each in needs.split() if each not in has]:
+        raise ValueError(
+            f"this executable has a kernel for another CPU, and this one lacks {', '.join(missing)}"
+            '; compile it here, or with disable="kernel"'
+        )
 
 
 @functools.cache

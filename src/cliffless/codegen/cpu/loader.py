@@ -1,113 +1,143 @@
-"""Compile a handler's module, load it into this process, and register it with XLA."""
+"""The one FFI target of all CPU kernels. Each call of it carries its own object code.
 
+XLA *instantiates* a call when it compiles or loads an executable. The code is linked then, and is
+freed once its last executable has been.
+"""
+
+import ctypes
 import functools
-import hashlib
+import itertools
 import re
 import threading
-import uuid
-from collections.abc import Iterable
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
-import jax
-
+from cliffless.codegen.cpu import abi, runtime, threads
 from cliffless.codegen.cpu.calling import SYMBOL_PREFIX
+from cliffless.codegen.cpu.compiler import compile_object
 from cliffless.codegen.cpu.handler import ENTRY_POINT
-from cliffless.codegen.cpu.host import Host
-from cliffless.codegen.llvm.library import binding, optimise
-from cliffless.compat.lowerings import handler_address
+from cliffless.codegen.cpu.host import baseline, check_runs_here
+from cliffless.codegen.llvm.library import binding
+from cliffless.compat.lowerings import handler_address, register_on_cpu
 from cliffless.jaxpr.findings import Declined
 
-_lock = threading.Lock()
-# XLA cannot forget a handler, so loaded code has to stay for the life of the process. Each takes
-# about 50 kB, and two of the 65,530 memory mappings that Linux allows.
-MOST_KERNELS = 5000
-_loaded: set[str] = set()
+# Executables are stored with this name. It has to change if what a kernel calls in `runtime` does.
+TARGET = "cliffless_cpu_v1"
+
+_Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+_CALLED = re.compile(re.escape(SYMBOL_PREFIX).encode() + rb"(\w+)\0")
+
+_lock = threading.RLock()
+_numbers = itertools.count()
+_runtime_symbols: dict[str, int] = {}
+_libraries: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+_calls: list[tuple[runtime.State, Any]] = []  # each with the library that it keeps alive
 
 
-def register(module_text: str, host: Host) -> str:
-    """Return the FFI target's name.
-
-    It is a hash of all that decides the machine code. Equal kernels share a target, and an
-    executable in JAX's persistent cache can only ever find the code that it was compiled with.
-    """
-    identity = f"{binding.llvm_version_info} {host}\n{module_text}"
-    name = f"cliffless_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+def check_loading() -> None:
+    """Registers the target. Raises `Declined` if this process cannot run code of its own."""
     with _lock:
-        if name not in _loaded:
-            called = set(re.findall(rf'@"{SYMBOL_PREFIX}(\w+)"', module_text))
-            address = _load(name, compile_object(module_text, host), called)
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
-            _loaded.add(name)
-    return name
-
-
-def check_loading(host: Host) -> None:
-    """Raises `Declined` if this process cannot map more code of its own."""
-    if len(_loaded) >= MOST_KERNELS:
-        raise Declined(
-            "kernel_limit",
-            f"this process has loaded {MOST_KERNELS:,} kernels, and XLA cannot unload one; "
-            "pass changing values as arguments, so that fewer programs are compiled",
-        )
-    if (fault := _loading_fault(host)) is not None:
-        raise Declined("platform", f"this system does not load generated code ({fault})")
+        if (fault := _registration_fault()) is not None:
+            raise Declined("platform", f"this system does not load generated code ({fault})")
 
 
 @functools.cache
-def _loading_fault(host: Host) -> str | None:
+def _registration_fault() -> str | None:
+    code = compile_object(runtime.runtime_module(), baseline(), effort=0)
+    instantiate, type_info = _Handler(_instantiate), _words(24, 0, 0)
     try:
-        with _lock:
-            nothing = compile_object(f"define void @{ENTRY_POINT}() {{ ret void }}", host)
-            _load(f"cliffless_probe_{uuid.uuid4().hex}", nothing)
+        library = _link(code, {}, *runtime.SYMBOLS)
+        _keep_for_ever(_calls, _linker(), instantiate, type_info)
+        library.detach()
+        type_info[2] = library[runtime.DROP]
+        _runtime_symbols.update({name: library[name] for name in runtime.SYMBOLS})
+        state = {"type_id": library[runtime.TYPE_ID], "type_info": ctypes.addressof(type_info)}
+        stages = {"instantiate": instantiate, "execute": library[runtime.EXECUTE]}
+        register_on_cpu(TARGET, state, stages)
     except (OSError, RuntimeError) as error:
         return " ".join(str(error).split())
     return None
 
 
-def compile_object(module_text: str, host: Host) -> bytes:
-    machine = _target_machine(host)
-    with (
-        binding.create_context() as context,
-        binding.parse_assembly(module_text, context) as module,
-    ):
-        module.triple, module.data_layout = host.triple, str(machine.target_data)
-        module.verify()
-        # The schedule has vectorised and interleaved already; this only tidies up.
-        passes = binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_jump_threading_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        optimise(
-            module, passes, binding.create_pass_builder(machine, binding.PipelineTuningOptions())
-        )
-        return machine.emit_object(module)
+def _keep_for_ever(*values: Any) -> None:
+    """A kernel may still run, or XLA drop its state, while Python ends."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(values))
 
 
-@functools.cache
-def _target_machine(host: Host) -> Any:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    target = binding.Target.from_triple(host.triple)
-    return target.create_target_machine(
-        host.cpu, host.features, opt=2, reloc="pic", codemodel="small"
-    )
+def _instantiate(frame: int) -> int | None:
+    extension = _word(frame + abi.FRAME_EXTENSION)
+    if extension and _int32(extension + abi.EXTENSION_TYPE) == abi.METADATA_EXTENSION_TYPE:
+        return _Handler(_runtime_symbols[runtime.EXECUTE])(frame)
+    try:
+        code, needs = _attributes(frame, "code", "needs")
+        check_runs_here(needs.decode())
+        state = _new_state(code)
+    except BaseException as error:  # ctypes would print it, and report success
+        message = ctypes.create_string_buffer(f"cliffless: {error}".encode())
+        reason = ctypes.addressof(message), abi.FAILED_PRECONDITION
+        return _call_api(frame, abi.API_ERROR_CREATE, *reason)
+    context, type_id = _word(frame + abi.FRAME_CONTEXT), _runtime_symbols[runtime.TYPE_ID]
+    fields = context, abi.INSTANTIATE_STAGE, type_id, ctypes.addressof(state)
+    return _call_api(frame, abi.API_STATE_SET, *fields)
+
+
+def _new_state(code: bytes) -> runtime.State:
+    with _lock:
+        if (library := _libraries.get(code)) is None:
+            called = {name.decode() for name in _CALLED.findall(code)}
+            imports = {SYMBOL_PREFIX + name: handler_address(name) for name in called}
+            imports[threads.SHARE] = _runtime_symbols[threads.SHARE]
+            library = _libraries[code] = _link(code, imports, ENTRY_POINT)
+        state = runtime.State(library[ENTRY_POINT])
+        _calls[:] = [*(call for call in _calls if not call[0].is_dropped), (state, library)]
+    return state
 
 
 @functools.cache
 def _linker() -> Any:
     # The other linker maps code and constants apart, and aborts if they land 2 GB from each other.
-    linker = binding.create_lljit_compiler(use_jit_link=True)
-    linker._owned = True  # never disposed of: a kernel may still be running when Python exits
-    return linker
+    return binding.create_lljit_compiler(use_jit_link=True)
 
 
-def _load(name: str, object_code: bytes, handlers: Iterable[str] = ()) -> int:
-    builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-    for target in handlers:
-        builder.import_symbol(SYMBOL_PREFIX + target, handler_address(target))
-    library = builder.export_symbol(ENTRY_POINT).link(_linker(), name)
-    address = library[ENTRY_POINT]
-    library.detach()
-    return address
+def _link(code: bytes, imports: Mapping[str, int], *exports: str) -> Any:
+    builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for name in exports:
+        builder.export_symbol(name)
+    return builder.link(_linker(), f"cliffless_{next(_numbers)}")
+
+
+def _attributes(frame: int, *wanted: str) -> list[bytes]:
+    count, kinds, names, values = (_word(frame + abi.FRAME_ATTRIBUTES + 8 * i) for i in range(4))
+
+    def text(spans: int, index: int) -> bytes:
+        span = _word(spans + 8 * index)
+        return ctypes.string_at(_word(span), _word(span + 8))
+
+    given = {
+        text(names, index).decode(): text(values, index)
+        for index in range(count)
+        if _int32(kinds + 4 * index) == abi.STRING_KIND
+    }
+    if missing := set(wanted) - given.keys():
+        raise ValueError(f"a kernel's call lacks `{min(missing)}`")
+    return [given[name] for name in wanted]
+
+
+def _call_api(frame: int, entry: int, *fields: int) -> int | None:
+    arguments = _words(8 * (2 + len(fields)), 0, *fields)
+    return _Handler(_word(_word(frame + abi.FRAME_API) + entry))(ctypes.addressof(arguments))
+
+
+def _word(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def _int32(address: int) -> int:
+    return ctypes.c_int32.from_address(address).value
+
+
+def _words(*values: int) -> Any:
+    return (ctypes.c_uint64 * len(values))(*values)

@@ -2,13 +2,16 @@
 
 The caller claims chunks like any helper, and waits only for chunks that were claimed. So it
 finishes even if the pool is busy and no helper ever starts. A helper may therefore start after
-the call has returned, which is why the job is on the heap and counts its references.
+the call has returned, which is why the job is on the heap and counts its references, and why the
+helper's code is in the `runtime`, which outlives the kernel.
 """
 
 from llvmlite import ir as llvm
 
 from cliffless.codegen.cpu import abi
 from cliffless.codegen.llvm.vectors import I32, I64, POINTER, VOID, Code, Vector
+
+SHARE = "cliffless_share"
 
 # The job's fields.
 _FUNCTION, _BUFFERS, _UNITS, _CHUNK, _CLAIMED, _FINISHED, _REFERENCES = range(0, 56, 8)
@@ -83,13 +86,11 @@ def _run_alone(
     code.loop(0, units, run_chunk, step=chunk)
 
 
-def _emit_share(module: llvm.Module) -> llvm.Function:
+def emit_share(module: llvm.Module) -> None:
     """share(frame, chunk function, buffers, units, smallest chunk, largest chunk)."""
-    if "share" in module.globals:
-        return module.globals["share"]
     drain = _emit_drain(module)
     helper = _emit_helper(module, drain)
-    code = Code.internal(module, "share", POINTER, POINTER, POINTER, I64, I64, I64)
+    code = Code(llvm.Function(module, llvm.FunctionType(VOID, [POINTER] * 3 + [I64] * 3), SHARE))
     builder, (frame, run, buffers) = code.builder, code.args[:3]
     units, smallest, largest = map(code.index, code.args[3:])
 
@@ -119,7 +120,6 @@ def _emit_share(module: llvm.Module) -> llvm.Function:
     _wait(code, job, units)
     _release(code, job)
     builder.ret_void()
-    return code.function
 
 
 def share(code: Code, frame: llvm.Value, run: llvm.Value, buffers: llvm.Value, *sizes: int) -> None:
@@ -128,4 +128,4 @@ def share(code: Code, frame: llvm.Value, run: llvm.Value, buffers: llvm.Value, *
     if units < 2 * smallest:
         _run_alone(code, run, buffers, code.index(units), code.index(largest))
     else:
-        code.builder.call(_emit_share(code.builder.module), [frame, run, buffers, *map(I64, sizes)])
+        code.call(SHARE, VOID, frame, run, buffers, *map(I64, sizes))

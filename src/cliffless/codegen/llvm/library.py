@@ -1,5 +1,6 @@
 """llvmlite's binding to LLVM. Where its library does not load, only the kernels are lost."""
 
+import ctypes
 import importlib
 from typing import Any
 
@@ -24,3 +25,15 @@ def optimise(module: Any, passes: Any, builder: Any) -> None:
     finally:
         binding.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
         passes.detach()
+
+
+def emit_unlocked(machine: Any, module: Any) -> bytes:
+    """`machine.emit_object`, outside llvmlite's one lock. Both must be this thread's alone."""
+    lib = binding.ffi.lib
+    with binding.ffi.OutputString() as error:
+        if not (buffer := lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        lib.LLVMPY_DisposeMemoryBuffer(buffer)

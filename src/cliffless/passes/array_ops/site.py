@@ -9,7 +9,6 @@ from typing import NamedTuple
 from cliffless.codegen.call import cpu_launch
 from cliffless.codegen.cpu.handler import Routine
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var
-from cliffless.compat.kernel_call import kernel_call
 from cliffless.counting.kernels import with_own_cost
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import use_counts
@@ -93,7 +92,5 @@ class Site:
         in_place: dict[int, int] | None = None,
     ) -> Eqn:
         """Compiles the routine, which stands for the `replaced` equations."""
-        call = kernel_call(
-            cpu_launch(routine).target, inputs, outputs, in_place or {}, like=replaced[-1]
-        )
+        call = cpu_launch(routine).call(inputs, outputs, in_place or {}, replaced[-1])
         return self.counted(call, replaced)

@@ -16,7 +16,6 @@ from cliffless.codegen import ir
 from cliffless.codegen.algorithms import row_scatter
 from cliffless.codegen.call import cpu_launch
 from cliffless.compat.jaxprs import Atom, Var
-from cliffless.compat.kernel_call import kernel_call
 from cliffless.counting.kernels import with_own_cost
 from cliffless.jaxpr.build import Builder
 from cliffless.jaxpr.ops import op_of
@@ -75,14 +74,14 @@ class Shared:
         scatter = row_scatter.RowScatter(
             windows.dtype, self.rows, self.slots, windows.count, self.run, self.op, bool(filler)
         )
-        target = cpu_launch(row_scatter.routine(scatter)).target
+        launch = cpu_launch(row_scatter.routine(scatter))
         inputs = [
             filler or operand,
             out.apply(self.offsets, indices),
             out.apply(self.by_row, updates),
         ]
         result = Var(windows.eqn.outvars[0].aval)
-        call = kernel_call(target, inputs, [result], {} if filler else {0: 0}, like=out.like)
+        call = launch.call(inputs, [result], {} if filler else {0: 0}, like=out.like)
         out.eqns.append(with_own_cost(call, "scatter", [windows.eqn], None))
         return result
 

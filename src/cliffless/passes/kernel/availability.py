@@ -1,6 +1,5 @@
 """Whether any pass may call generated code here."""
 
-from cliffless.codegen.cpu.host import host
 from cliffless.codegen.cpu.loader import check_loading
 from cliffless.codegen.gpu.ptx import OLDEST_CAPABILITY
 from cliffless.codegen.llvm.library import check_llvm_loaded
@@ -20,7 +19,7 @@ def check_kernels_can_run(context: Context) -> None:
     if context.portable:
         raise Declined("portable", "the output has to be portable, and a kernel is not")
     if context.platform == "cpu":
-        check_loading(host())
+        check_loading()
     elif context.gpu is None:
         raise Declined("platform", f"there are no kernels for this {context.platform.upper()}")
     elif context.gpu.capability < OLDEST_CAPABILITY:

@@ -14,7 +14,6 @@ from cliffless.codegen.algorithms.select import long_rows, short_rows
 from cliffless.codegen.call import cpu_launch
 from cliffless.codegen.region import Region, Result
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
-from cliffless.compat.kernel_call import kernel_call
 from cliffless.counting.marking import with_mark
 from cliffless.counting.marks import Mark
 from cliffless.decompositions.sort_keys import as_words
@@ -63,7 +62,7 @@ def write(selection: Selection, out: Builder, around: Values) -> list[Atom]:
     model = out.apply(lambda x: lax.full_like(x, 0, np.int32, shape), operands[0])
     found = Var(aval_of(model))
     inputs.append(out.apply(listed_ranks, *picked))
-    call = kernel_call(cpu_launch(routine).target, inputs, [found], {}, like=order.eqn)
+    call = cpu_launch(routine).call(inputs, [found], {}, order.eqn)
     # Each entry is compared with a threshold, and the few that are kept are put in order.
     kept = comparisons(size_of(found), wanted.count)
     out.eqns.append(with_mark(call, Mark("cliffless_select", math.prod(order.shape) + kept)))
