@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import numbers
 import os
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -39,16 +41,18 @@ else:
             loader.check_loading()
 
 
-def make_pipeline(disable: str | Iterable[str] = (), strict: bool = False) -> "Pipeline | None":
+def make_pipeline(
+    disable: str | Iterable[str] = (), strict: bool = False, extra_memory: float = 0
+) -> "Pipeline | None":
     """The pipeline for these options and the CLIFFLESS variable, or None to run as stock."""
-    disabled, mode = _pass_names(disable), _mode()
+    disabled, granted, mode = _pass_names(disable), _bytes(extra_memory), _mode()
     if mode == "off":
         return None
     strict = strict or mode == "strict"
     try:
         if _import_error is not None:
             raise _import_error
-        return pipeline.Pipeline(disabled, strict)
+        return pipeline.Pipeline(disabled, strict, extra_memory=granted)
     except (ImportError, AttributeError) as error:
         _cannot_hook(error, strict)
         return None
@@ -93,6 +97,14 @@ def _pass_names(disable: str | Iterable[str]) -> frozenset[str]:
     if unknown := [name for name in names if name not in PASS_NAMES]:
         raise ValueError(f"Unknown pass {', '.join(map(repr, unknown))} in disable. {known}")
     return frozenset(names)
+
+
+def _bytes(extra_memory: float) -> int:
+    if isinstance(extra_memory, bool) or not isinstance(extra_memory, numbers.Real):
+        raise TypeError(f"extra_memory takes a number of bytes, not {extra_memory!r}.")
+    if not extra_memory >= 0:
+        raise ValueError(f"extra_memory must be 0 or more bytes, not {extra_memory}.")
+    return int(min(extra_memory, sys.maxsize))
 
 
 @functools.cache

@@ -10,13 +10,15 @@ from cliffless.passes import PASS_NAMES
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def install(*, disable: str | Iterable[str] = (), strict: bool = False) -> None:
+def install(
+    *, disable: str | Iterable[str] = (), strict: bool = False, extra_memory: float = 0
+) -> None:
     """Treat every jit in the process as `cliffless.jit`: yours, earlier ones and libraries'.
 
     A function that was compiled before is compiled again at its next call. The arguments are those
     of `cliffless.jit`, and a function that has its own keeps them.
     """
-    pipeline = engine.make_pipeline(disable, strict)
+    pipeline = engine.make_pipeline(disable, strict, extra_memory)
     if pipeline is not None:
         engine.session.install(pipeline)
 

@@ -15,13 +15,18 @@ def jit(
     *,
     disable: str | Iterable[str] = (),
     strict: bool = False,
+    extra_memory: float = 0,
     **jax_jit_options: Any,
 ) -> jax.stages.Wrapped: ...
 
 
 @overload
 def jit(
-    *, disable: str | Iterable[str] = (), strict: bool = False, **jax_jit_options: Any
+    *,
+    disable: str | Iterable[str] = (),
+    strict: bool = False,
+    extra_memory: float = 0,
+    **jax_jit_options: Any,
 ) -> Callable[[Callable[..., Any]], jax.stages.Wrapped]: ...
 
 
@@ -31,6 +36,7 @@ def jit(
     *,
     disable: str | Iterable[str] = (),
     strict: bool = False,
+    extra_memory: float = 0,
     **jax_jit_options: Any,
 ) -> Any:
     """`jax.jit`, with the performance cliffs removed when the function is lowered.
@@ -49,12 +55,13 @@ def jit(
         fn: The function. Leave it out to get a decorator.
         disable: Names of passes to skip.
         strict: Raise if a pass fails, instead of warning and keeping the stock program.
+        extra_memory: Bytes that rewrites may add, beyond the usual 10%, to compile sooner.
         **jax_jit_options: Passed on to `jax.jit`.
 
     Returns:
         A real `jax.jit` object, so `grad`, `vmap`, `lower` and donation work as usual.
     """
-    pipeline = engine.make_pipeline(disable, strict)
+    pipeline = engine.make_pipeline(disable, strict, extra_memory)
 
     def decorate(fn: Callable[..., Any]) -> Any:
         if pipeline is None:

@@ -31,6 +31,7 @@ class Context:
         disabled: Names of the passes that must leave this jaxpr alone.
         strict: Each step checks its own output.
         gpu: The target, if it is an NVIDIA GPU.
+        extra_memory: The bytes that the user lets rolling add, beyond the usual allowance.
     """
 
     platform: str = "cpu"
@@ -47,6 +48,7 @@ class Context:
     disabled: frozenset[str] = frozenset()
     strict: bool = False
     gpu: Gpu | None = None
+    extra_memory: int = 0
 
     @property
     def partitioned(self) -> bool:
@@ -62,7 +64,7 @@ def platform_among(names: tuple[str, ...]) -> str:
 
 
 def program_context(
-    jaxpr: Jaxpr, lowering: Lowering, disabled: frozenset[str], strict: bool
+    jaxpr: Jaxpr, lowering: Lowering, disabled: frozenset[str], strict: bool, extra_memory: int
 ) -> Context:
     return Context(
         platform=platform_among(lowering.platforms),
@@ -74,4 +76,5 @@ def program_context(
         disabled=disabled,
         strict=strict,
         gpu=lowering.gpu,
+        extra_memory=extra_memory,
     )

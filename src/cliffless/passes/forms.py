@@ -1,6 +1,7 @@
 """When unrolling is slow to compile, and how far a scan is unrolled on an accelerator."""
 
 import math
+from collections.abc import Sequence
 
 from cliffless.compat.jaxprs import Eqn
 from cliffless.jaxpr.atoms import argument_bytes, bytes_of
@@ -10,7 +11,8 @@ from cliffless.jaxpr.scans import Scan
 from cliffless.perf.choice import allowed_growth
 from cliffless.perf.effort import CYCLE_SECONDS, Effort, effort_of
 
-FEWEST_STEPS = 8
+FEWEST_STEPS, FEWEST_LONG_STEPS = 8, 4
+_FEWEST_SAVED_EQUATIONS = 1000  # by rolling a few long steps
 
 WRITE_A_SCAN = "write a `scan` if the compile time matters more"
 PASS_STACKED = "pass them as one stacked array"
@@ -49,7 +51,14 @@ def unrolled_compile_seconds(step: Effort, steps: int, *, stacks: bool, varies: 
 def is_compile_cliff(steps: int, unrolled_seconds: float, stacked_operands: int = 0) -> bool:
     """Whether a rolled loop, with a stack of this many operands, compiles clearly sooner."""
     rolled_seconds = _CLIFF_SECONDS + stacked_operands * _SECONDS_PER_STACKED_OPERAND
-    return steps >= FEWEST_STEPS and unrolled_seconds >= rolled_seconds
+    least = _FEWEST_SAVED_EQUATIONS * _SECONDS_PER_EQUATION * (steps < FEWEST_STEPS)
+    return steps >= FEWEST_LONG_STEPS and unrolled_seconds >= max(least, rolled_seconds)
+
+
+def has_enough_steps(steps: int, step: Sequence[Eqn]) -> bool:
+    if not FEWEST_LONG_STEPS <= steps < FEWEST_STEPS:
+        return steps >= FEWEST_STEPS
+    return (steps - 1) * effort_of(step).equations >= _FEWEST_SAVED_EQUATIONS
 
 
 def describe_scan(unroll: int) -> str:
@@ -59,7 +68,7 @@ def describe_scan(unroll: int) -> str:
 def unrolling_is_a_cliff(scan: Scan) -> bool:
     """Whether its `unroll` is slow to compile. A small one is left as the user's choice."""
     steps = scan.length if scan.fully_unrolled else scan.eqn.params["unroll"]
-    if not scan.fully_unrolled and steps <= _LARGEST_CHOSEN_UNROLL:
+    if steps < FEWEST_STEPS or (not scan.fully_unrolled and steps <= _LARGEST_CHOSEN_UNROLL):
         return False
     stacks, varies = bool(scan.stacked), bool(scan.sequences)
     step = effort_of(scan.body.eqns)

@@ -62,6 +62,7 @@ class Pipeline:
     strict: bool = False
     observer: Callable[[list[Finding], float], None] | None = None
     passes: tuple[str, ...] = PASS_NAMES
+    extra_memory: int = 0
 
     rewrites_calls = True
 
@@ -70,7 +71,7 @@ class Pipeline:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the constructor, so that the hook is attached in the process that unpickles.
-        return Pipeline, (self.disabled, self.strict, self.observer, self.passes)
+        return Pipeline, (self.disabled, self.strict, self.observer, self.passes, self.extra_memory)
 
     def rewrite(self, jaxpr: Jaxpr, lowering: Lowering) -> Jaxpr:
         started = time.perf_counter()
@@ -113,7 +114,7 @@ class Pipeline:
         if _has_symbolic_shapes(jaxpr):
             symbolic = Declined("symbolic_shape", "the shapes are symbolic, so costs are unknown")
             return jaxpr, [symbolic.finding(name, source_of(jaxpr.eqns)) for name in names]
-        context = program_context(jaxpr, lowering, self.disabled, self.strict)
+        context = program_context(jaxpr, lowering, self.disabled, self.strict, self.extra_memory)
         try:
             live, findings = opt_out.fenced(jaxprs.without_dead_code(jaxpr), _without_passes())
         except Declined as reason:

@@ -32,6 +32,7 @@ from cliffless.passes.kernel.counted import as_a_scan
 from cliffless.passes.kernel.cpu import plan_cpu_kernels
 from cliffless.passes.kernel.gpu import plan_gpu_kernels
 from cliffless.passes.kernel.interpreted import with_interpreters_opened
+from cliffless.passes.kernel.separate import can_copy_rows, separate_rows, with_rows_apart
 from cliffless.passes.kernel.shards import per_shard
 from cliffless.passes.kernel.unreached import unreached_loops
 
@@ -48,6 +49,10 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
     loops = list(filter(_is_a_loop, jaxpr.eqns))
     replace_loops = _run_per_shard if context.partitioned else _run_on_one_device
     rewritten, findings = replace_loops(jaxpr, loops, context) if loops else (jaxpr, [])
+    if loops and can_copy_rows(context) and (apart := separate_rows(rewritten)):
+        rewritten = with_rows_apart(rewritten, apart)
+        detail = "each step's separate arrays are copied by a CPU kernel"
+        findings += [Finding("kernel", True, source_of([loop]), detail) for loop in apart]
     return rewritten, [*findings, *unreached_loops(jaxpr, context)]
 
 

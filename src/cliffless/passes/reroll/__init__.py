@@ -23,18 +23,23 @@ from cliffless.jaxpr.sharding import WOULD_GATHER
 from cliffless.jaxpr.sources import source_of
 from cliffless.jaxpr.walk import Pass, apply_everywhere
 from cliffless.passes.forms import (
-    FEWEST_STEPS,
+    FEWEST_LONG_STEPS,
     describe_scan,
     is_compile_cliff,
     unrolled_compile_seconds,
     unrolling_is_a_cliff,
 )
 from cliffless.passes.kernel.cpu import supports
+from cliffless.passes.kernel.separate import can_copy_rows
 from cliffless.passes.reroll.attempt import roll
-from cliffless.passes.reroll.candidates import choose_loops, repeats_in
+from cliffless.passes.reroll.budget import spare_bytes
+from cliffless.passes.reroll.candidates import choose_loops, repeats_in, tokens_of
+from cliffless.passes.reroll.grouping import with_steps_grouped
 from cliffless.passes.reroll.growing import changing_shapes
 from cliffless.passes.reroll.lifting import with_constants_lifted
+from cliffless.passes.reroll.masking import with_shapes_fixed
 from cliffless.passes.reroll.offers import unroll_of
+from cliffless.passes.reroll.optional import with_optional_parts
 from cliffless.passes.reroll.padding import without_pad_chains
 from cliffless.passes.reroll.pallas import with_static_slices
 from cliffless.passes.reroll.residuals import with_fewer_residuals
@@ -51,13 +56,16 @@ _MOST_EQUATIONS_LEFT_TO_A_KERNEL = 600
 def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
     findings: list[Finding] = []
     jaxpr = with_trees_rolled(jaxpr, context, findings)
-    for round_ in range(_ROUNDS if len(jaxpr.eqns) >= FEWEST_STEPS else 0):
+    for round_ in range(_ROUNDS if len(jaxpr.eqns) >= FEWEST_LONG_STEPS else 0):
+        before = jaxpr
+        if context.platform == "cpu" and not _is_restricted(context):
+            jaxpr = _roll_unlike_steps(jaxpr, context, findings, is_first=not round_)
         # The steps are made alike first. That is kept only if something then rolls.
         prepared = _made_alike(jaxpr, context, is_first=not round_)
-        rolled = _roll_python_loops(prepared, context, findings)
-        if rolled is prepared:
+        if (rolled := _roll_python_loops(prepared, context, findings)) is not prepared:
+            jaxpr = rolled
+        if jaxpr is before:
             break
-        jaxpr = rolled
     jaxpr = with_static_slices(jaxpr) if context.in_kernel else jaxpr
     findings += changing_shapes(jaxpr.eqns)
     jaxpr = _roll_in_kernels(jaxpr, context, findings)
@@ -77,7 +85,8 @@ def _made_alike(jaxpr: Jaxpr, context: Context, is_first: bool) -> Jaxpr:
     jaxpr = with_constants_lifted(jaxpr, moves_slices=moves_slices)
     if context.in_kernel:
         return jaxpr
-    return with_fewer_residuals(without_pad_chains(jaxpr, context.splits_in(jaxpr)))
+    jaxpr = with_fewer_residuals(without_pad_chains(jaxpr, context.splits_in(jaxpr)))
+    return with_steps_grouped(jaxpr)
 
 
 def _roll_in_kernels(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
@@ -111,11 +120,31 @@ def enters(eqn: Eqn, context: Context) -> bool:
     return not (is_short and may_roll and supports(eqn, context))
 
 
+def _is_restricted(context: Context) -> bool:
+    return context.partitioned or context.in_kernel or context.is_early
+
+
+def _roll_unlike_steps(
+    jaxpr: Jaxpr, context: Context, findings: list[Finding], is_first: bool
+) -> Jaxpr:
+    """Masks and branches add work, so each is kept only if the loop that it is for is rolled."""
+    for make_alike in (with_shapes_fixed, with_optional_parts):
+        alike, added = make_alike(jaxpr)
+        if added:
+            alike, found = _made_alike(alike, context, is_first), list[Finding]()
+            rolled = _roll_python_loops(alike, context, found)
+            left = set(added).intersection(rolled.eqns)
+            if len(left) < len(added) / 4 and len(rolled.eqns) < len(alike.eqns) - len(added) / 2:
+                jaxpr = rolled
+                findings += found
+    return jaxpr
+
+
 def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -> Jaxpr:
-    repeats = repeats_in(jaxpr.eqns)
+    repeats = repeats_in(jaxpr.eqns, tokens_of(jaxpr.eqns))
     if not repeats:
         return jaxpr
-    wiring = Wiring(jaxpr)
+    wiring, room = Wiring(jaxpr), spare_bytes(jaxpr, context) * can_copy_rows(context)
 
     def report(loop: Loop, outcome: str | Declined) -> None:
         size = f"{loop.steps} steps of {loop.period} equation{'s' * (loop.period != 1)}"
@@ -128,7 +157,7 @@ def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) 
     # Declining one loop changes what its neighbours cost, so start again without it.
     declined: set[Loop] = set()
     for _ in range(_ATTEMPTS):
-        loops = choose_loops(wiring, repeats, declined)
+        loops = choose_loops(wiring, repeats, declined, room)
         if not loops:
             return jaxpr
         attempt = roll(jaxpr, wiring, loops, context)
@@ -139,7 +168,7 @@ def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) 
         for loop, reason in attempt.declined.items():
             report(loop, reason)
         declined.update(attempt.declined)
-    for loop in choose_loops(wiring, repeats, declined):
+    for loop in choose_loops(wiring, repeats, declined, room):
         report(loop, Declined("dependency", "they depend on too many loops that were declined"))
     return jaxpr
 

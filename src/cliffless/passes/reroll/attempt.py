@@ -14,8 +14,9 @@ from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.windows import WindowFinder
 from cliffless.passes import forms
 from cliffless.passes.kernel.cpu import kernel_for
+from cliffless.passes.kernel.separate import can_copy_rows, separate_rows, with_calls_for
 from cliffless.passes.reroll import pallas
-from cliffless.passes.reroll.budget import Uses, over_budget
+from cliffless.passes.reroll.budget import Uses, over_budget, spare_bytes
 from cliffless.passes.reroll.candidates import compile_seconds
 from cliffless.passes.reroll.gathers import Regatherer
 from cliffless.passes.reroll.offers import as_one_batch, unroll_of
@@ -23,6 +24,8 @@ from cliffless.passes.reroll.reads import Outside
 from cliffless.passes.reroll.wiring import Loop, Wiring
 from cliffless.passes.reroll.writer import Rolled, write_loop
 from cliffless.perf.effort import is_elementwise
+
+_BATCH = "one batched operation"
 
 
 @dataclass
@@ -62,11 +65,21 @@ def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) 
     finals = {row: final for new in rolled.values() for row, final in new.finals.items()}
     regatherer = Regatherer([*eqns, *jaxpr.eqns[position:]], jaxpr.outvars, stacked, finals)
     attempt.jaxpr = with_eqns(jaxpr, regatherer.rewrite())
-    uses = Uses(regatherer.gathered, regatherer.loose, regatherer.returned, never_stored=())
-    if over_budget(jaxpr, rolled, uses):  # only now is it worth planning kernels
+    uses = Uses(regatherer.gathered, regatherer.loose, regatherer.returned)
+    allowed = spare_bytes(jaxpr, context)
+    if can_copy_rows(context):
+        batched = [new for loop, new in rolled.items() if attempt.forms[loop] == _BATCH]
+        groups = [{*new.stacks, *new.scan.stacked} for new in batched]
+        attempt.jaxpr = with_calls_for(attempt.jaxpr, groups)
+        # Beside a step that is cheaper than these, copying its results would show.
+        launching = (
+            new for new in rolled.values() if new.stacks and not is_elementwise(new.scan.body)
+        )
+        uses = replace(uses, copied={var for new in launching for var in new.scan.stacked})
+    if over_budget(rolled, uses, allowed):  # only now is it worth planning kernels
         bodies = {new.scan.body for new in rolled.values() if kernel_for(new.scan, context)}
         uses = replace(uses, never_stored=_never_stored(attempt.jaxpr, bodies, context))
-        attempt.declined = over_budget(jaxpr, rolled, uses)
+        attempt.declined = over_budget(rolled, uses, allowed)
     return attempt
 
 
@@ -74,17 +87,19 @@ def _form_of(wiring: Wiring, loop: Loop, new: Rolled, context: Context) -> tuple
     """What the loop becomes, in words and as equations."""
     if context.in_kernel:
         return "one fori_loop", [pallas.as_fori_loop(new.scan, context.platform)]
-    operands = loop.steps * len(new.stacks)
+    copies_rows = can_copy_rows(context)
+    operands = 0 if copies_rows else loop.steps * len(new.stacks)
     is_sooner = forms.is_compile_cliff(loop.steps, compile_seconds(wiring, loop), operands)
-    if operands and not is_sooner and not kernel_for(new.scan, context):
+    if operands and not is_sooner:
         raise Declined(
             "separate_inputs",
             f"stacking the steps' separate inputs would compile no sooner; {forms.PASS_STACKED}",
         )
-    batch = None if new.stacks or context.partitioned else as_one_batch(new.scan)
+    copied = sum(map(bytes_of, new.stacks))
+    batch = None if operands or context.partitioned else as_one_batch(new.scan, copied)
     if batch and not (is_elementwise(new.scan.body) and kernel_for(new.scan, context)):
-        return "one batched operation", batch
-    unroll = unroll_of(new.scan, context, sum(map(bytes_of, new.stacks)))
+        return _BATCH, batch
+    unroll = unroll_of(new.scan, context, copied)
     return forms.describe_scan(unroll), [new.scan.with_unroll(unroll)]
 
 
@@ -112,4 +127,7 @@ def _never_stored(jaxpr: Jaxpr, kernel_bodies: set[Jaxpr], context: Context) -> 
             found.update(result.value for result in around.results if len(result.parts) > 1)
             if not context.donated:  # XLA would copy donated rows to keep them from the results
                 found.update(around.separate)
+    if can_copy_rows(context):
+        for eqn, rows in separate_rows(jaxpr).items():
+            found.update(() if Scan(eqn).body in kernel_bodies else rows.never_stored)
     return found

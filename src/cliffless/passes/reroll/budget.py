@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from cliffless.compat.jaxprs import Jaxpr, Var
 from cliffless.jaxpr.atoms import bytes_of
+from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.findings import Declined
 from cliffless.passes.forms import WRITE_A_SCAN
@@ -27,15 +28,23 @@ class Uses:
         loose: Per stacked output, how many rows are used one by one.
         returned: How many of those are results, and so stored in any case.
         never_stored: The sequences that a kernel reads or writes as separate rows.
+        copied: The stacked outputs that one call takes apart.
     """
 
     gathered: Mapping[Var, int]
     loose: Mapping[Var, int]
     returned: Mapping[Var, int]
-    never_stored: Collection[Var]
+    never_stored: Collection[Var] = ()
+    copied: Collection[Var] = ()
 
 
-def over_budget(jaxpr: Jaxpr, rolled: Mapping[Loop, Rolled], uses: Uses) -> dict[Loop, Declined]:
+def spare_bytes(jaxpr: Jaxpr, context: Context) -> int:
+    """What rolling may add to the program's memory."""
+    own = sum(map(bytes_of, (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars)))
+    return allowed_growth(own) + context.extra_memory
+
+
+def over_budget(rolled: Mapping[Loop, Rolled], uses: Uses, allowed: int) -> dict[Loop, Declined]:
     """The loops that must stay unrolled, each with the reason."""
     declined = {
         loop: Declined(
@@ -45,9 +54,10 @@ def over_budget(jaxpr: Jaxpr, rolled: Mapping[Loop, Rolled], uses: Uses) -> dict
         )
         for loop, new in rolled.items()
         for var in new.scan.stacked
-        if uses.loose[var] > max(MOST_SLICED_ROWS, loop.steps // 2) and var not in uses.never_stored
+        if uses.loose[var] > max(MOST_SLICED_ROWS, loop.steps // 2)
+        and var not in uses.never_stored
+        and var not in uses.copied
     }
-    allowed = allowed_growth(sum(map(bytes_of, (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars))))
     extra = _extra_bytes(rolled, uses)
     for loop in sorted(extra.keys() - declined.keys(), key=lambda loop: (extra[loop], loop.start)):
         allowed -= extra[loop]

@@ -11,37 +11,53 @@ from cliffless.jaxpr.atoms import bytes_of
 from cliffless.jaxpr.compare import Structure, is_contiguous_slice, recurring
 from cliffless.jaxpr.primitives import only_reshapes
 from cliffless.jaxpr.windows import cuts_windows
-from cliffless.passes.forms import FEWEST_STEPS, is_compile_cliff, unrolled_compile_seconds
+from cliffless.passes.forms import (
+    FEWEST_LONG_STEPS,
+    has_enough_steps,
+    is_compile_cliff,
+    unrolled_compile_seconds,
+)
 from cliffless.passes.reroll.repeats import Repeat, find_repeats
 from cliffless.passes.reroll.wiring import Loop, Wiring
 from cliffless.passes.reroll.writer import MOST_CAPTURES
 from cliffless.perf.effort import effort_of
 
 _LONG_STEP = 256  # equations
+_MAP_CLIFF_SECONDS = 0.4
 _MOST_UNUSED_BYTES = 512 * 1024
 
 
-def repeats_in(eqns: Sequence[Eqn]) -> list[Repeat]:
+def tokens_of(eqns: Sequence[Eqn]) -> np.ndarray:
+    """Equal for equations that one step of a scan could stand for."""
+    structure = Structure()
+    tokens = [
+        structure.operation(eqn, any_offset=True) if recurs else structure.unlike_any()
+        for eqn, recurs in zip(eqns, recurring(eqns, FEWEST_LONG_STEPS), strict=True)
+    ]
+    return np.array(tokens)
+
+
+def repeats_in(eqns: Sequence[Eqn], tokens: np.ndarray) -> list[Repeat]:
     """The repeats, in the order in which they get to claim equations.
 
     An outer loop goes first, so that one kernel can run it all. If its step is long, the loops
     inside go first instead, and it is found again in the next round.
     """
-    if len(eqns) < FEWEST_STEPS:
-        return []
-    structure = Structure()
-    tokens = [
-        structure.operation(eqn, any_offset=True) if recurs else structure.unlike_any()
-        for eqn, recurs in zip(eqns, recurring(eqns, FEWEST_STEPS), strict=True)
+    repeats = [
+        repeat
+        for repeat in find_repeats(tokens, FEWEST_LONG_STEPS)
+        if has_enough_steps(repeat.count, eqns[repeat.start : repeat.start + repeat.period])
     ]
-    repeats = find_repeats(np.array(tokens), FEWEST_STEPS)
     return sorted(repeats, key=lambda r: (r.period > _LONG_STEP, r.start - r.stop, r.start))
 
 
 def choose_loops(
-    wiring: Wiring, repeats: Sequence[Repeat], declined: Collection[Loop]
+    wiring: Wiring, repeats: Sequence[Repeat], declined: Collection[Loop], room: int
 ) -> list[Loop]:
-    """Loops in program order. One that was declined leaves its equations to the loops inside it."""
+    """Loops in program order. One that was declined leaves its equations to the loops inside it.
+
+    `room` is the bytes that a map may stack.
+    """
     taken = np.zeros(len(wiring.eqns), bool)
     chosen = []
     for repeat in repeats:
@@ -50,26 +66,32 @@ def choose_loops(
                 continue
             for whole in wiring.loops_in(piece):
                 for loop in _without_sparse_escapes(wiring, whole):
-                    if loop not in declined and loop.steps >= FEWEST_STEPS:
+                    if loop not in declined and has_enough_steps(loop.steps, wiring.step(loop)):
                         chosen.append(loop)
                         taken[loop.start : loop.stop] = True
-    return _worth_rolling(wiring, sorted(chosen, key=lambda loop: loop.start))
+    return _worth_rolling(wiring, sorted(chosen, key=lambda loop: loop.start), room)
 
 
-def _worth_rolling(wiring: Wiring, loops: list[Loop]) -> list[Loop]:
+def _worth_rolling(wiring: Wiring, loops: list[Loop], room: int) -> list[Loop]:
     """The cliffs, and the loops that read their rows, which would otherwise be sliced out singly.
 
-    A map over separate values, as in an optimiser, is no cliff: XLA compiles equal steps once.
+    Maps over separate values are judged together. Most, such as an optimiser's, are no cliff: XLA
+    compiles equal fusions once.
     """
+    operands = {loop: wiring.separate_operands(loop) for loop in loops}
+    seconds = {loop: compile_seconds(wiring, loop) for loop in loops}
+    maps = {
+        loop: loop.steps * sum(map(bytes_of, set(separate)))
+        for loop, separate in operands.items()
+        if separate and not any(source and source[1] for source in loop.sources)
+    }
+    small = [loop for loop in maps if maps[loop] <= room and effort_of(wiring.step(loop)).launches]
+    are_slow = sum(seconds[loop] for loop in small) >= _MAP_CLIFF_SECONDS
     kept: list[Loop] = []
     rolled: set[Var] = set()
-    for loop in loops:
-        separate = wiring.separate_operands(loop)
-        has_carries = any(source and source[1] for source in loop.sources)
-        is_cliff = is_compile_cliff(loop.steps, compile_seconds(wiring, loop))
-        if (separate and rolled.issuperset(separate)) or (
-            is_cliff and (has_carries or not separate)
-        ):
+    for loop, separate in operands.items():
+        is_cliff = loop not in maps and is_compile_cliff(loop.steps, seconds[loop])
+        if is_cliff or (are_slow and loop in small) or (separate and rolled.issuperset(separate)):
             kept.append(loop)
             rolled.update(var for eqn in wiring.eqns[loop.start : loop.stop] for var in eqn.outvars)
     return kept
@@ -79,7 +101,7 @@ def _free_pieces(repeat: Repeat, taken: np.ndarray) -> list[Repeat]:
     edges = np.flatnonzero(np.diff(taken[repeat.start : repeat.stop], prepend=True, append=True))
     spans = (edges + repeat.start).reshape(-1, 2).tolist()
     pieces = [Repeat(start, stop, repeat.period) for start, stop in spans]
-    return [piece for piece in pieces if piece.count >= FEWEST_STEPS]
+    return [piece for piece in pieces if piece.count >= FEWEST_LONG_STEPS]
 
 
 def _only_moves_data(wiring: Wiring, repeat: Repeat) -> bool:

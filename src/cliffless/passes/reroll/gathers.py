@@ -6,12 +6,14 @@ This covers `jnp.stack`, the tree of concatenates from `jnp.array`, and `jnp.con
 any axis, with the rows reversed, strided or interleaved.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cliffless.compat.jaxprs import Atom, Eqn, Var
 from cliffless.jaxpr.atoms import shape_of
@@ -103,6 +105,8 @@ class Regatherer:
         axis = eqn.params["axis" if is_stack else "dimension"]
         pieces = list(eqn.invars) if is_stack else self._concatenated(eqn)
         rows = list(map(self._row, pieces))
+        if is_stack and (shuffled := self._shuffled(eqn, rows)):
+            return shuffled
         parts: list[Atom | _Run] = []
         position = 0
         while position < len(pieces):
@@ -124,6 +128,32 @@ class Regatherer:
         builder.define(
             eqn.outvars[0], builder.apply(lambda *xs: jnp.concatenate(xs, axis), *blocks)
         )
+        return builder.eqns
+
+    def _shuffled(self, stack: Eqn, rows: Sequence[_Row | None]) -> list[Eqn] | None:
+        """For the rows of several outputs in no regular order, with other values among them."""
+        counts = Counter(row.stacked for row in rows if row)
+        following = _run_at(rows, len(rows) // 2), _run_at(rows, len(rows) // 4)
+        is_regular = any(run and run.count >= MOST_SLICED_ROWS / 2 for run in following)
+        if is_regular or len(counts) < 2 or counts.total() <= MOST_SLICED_ROWS:
+            return None
+        builder, shape = Builder(stack), shape_of(stack.invars[0])
+        blocks = [builder.reshape(var, (shape_of(var)[0], *shape)) for var in counts]
+        if others := [piece for piece, row in zip(stack.invars, rows, strict=True) if not row]:
+            blocks.append(builder.stack(others))
+        starts = [0, *itertools.accumulate(shape_of(block)[0] for block in blocks)]
+        first, further = (
+            dict(zip(counts, starts, strict=False)),
+            itertools.count(starts[len(counts)]),
+        )
+        order = np.array([first[row.stacked] + row.index if row else next(further) for row in rows])
+
+        def gather(*blocks: jax.Array) -> jax.Array:
+            taken = jnp.concatenate(blocks).at[order.astype(np.int32)].get(mode="promise_in_bounds")
+            return jnp.moveaxis(taken, 0, stack.params["axis"])
+
+        self.gathered.update(counts)
+        builder.define(stack.outvars[0], builder.apply(gather, *blocks))
         return builder.eqns
 
     def _concatenated(self, root: Eqn) -> list[Atom]:

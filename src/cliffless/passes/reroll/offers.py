@@ -33,6 +33,8 @@ _SLOWER: dict[Cause, str] = {
     "slower": f"it would be slower, as each step would store its carries; {WRITE_A_SCAN}",
 }
 
+_BYTES_PER_LAUNCH = 1024  # that can be stacked in the time which batching saves for each
+
 # Batching a `cond` would do more work than the loop, and batching can change random bits.
 _BATCH_WELL = ELEMENTWISE | VIEWS | named(Kind.REDUCTION, Kind.SEARCH, Kind.PRODUCT)
 _BATCH_WELL |= {"iota", "dynamic_slice", "concatenate", "stack", "cumsum"}
@@ -70,7 +72,7 @@ def unroll_of(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
     return offer("kernel", kernel_for(scan, context) or float("inf"))
 
 
-def as_one_batch(scan: Scan) -> list[Eqn] | None:
+def as_one_batch(scan: Scan, copied_bytes: int) -> list[Eqn] | None:
     """The scan as one batched operation, if its steps are independent and take little memory."""
     invariants, carries, sequences = scan.split_inputs(scan.eqn.invars)
     if carries or not sequences or scan.eqn.effects:
@@ -84,6 +86,11 @@ def as_one_batch(scan: Scan) -> list[Eqn] | None:
             if eqn.primitive.name not in ELEMENTWISE | VIEWS:
                 step_bytes += sum(map(bytes_of, eqn.outvars))
     if step_bytes * scan.length > allowed_growth_of(scan.eqn):
+        return None
+
+    machine = machine_for("cpu")
+    launches = xla.step_of(scan.eqn, machine).launched["xla launch"] if copied_bytes else 0
+    if copied_bytes > scan.length * (launches * _BYTES_PER_LAUNCH):
         return None
 
     def step(*values: Any) -> Any:

@@ -17,7 +17,7 @@ from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Var
 from cliffless.jaxpr.atoms import bytes_of, identity_of
 from cliffless.jaxpr.dataflow import producers, variables
 from cliffless.jaxpr.windows import WindowFinder
-from cliffless.passes.forms import FEWEST_STEPS
+from cliffless.passes.forms import FEWEST_STEPS, has_enough_steps
 from cliffless.passes.reroll.repeats import Repeat
 
 _LITERAL = -1
@@ -110,7 +110,7 @@ class Wiring:
         pending, failures = [self._at_best_phase(repeat)], 0
         while pending and failures < _FAILURES_PER_REPEAT:
             piece = pending.pop()
-            if piece.count < FEWEST_STEPS:
+            if not has_enough_steps(piece.count, self.step(piece)):
                 continue
             loop = self._at_best_multiple(piece)
             if loop is None:
@@ -145,7 +145,7 @@ class Wiring:
     def _at_best_multiple(self, repeat: Repeat) -> Loop | None:
         """The wiring may repeat less often than the operations, as when layers share a cell."""
         best, best_score = None, 0.0
-        for multiple in range(1, min(_LARGEST_MULTIPLE, repeat.count // FEWEST_STEPS) + 1):
+        for multiple in range(1, min(_LARGEST_MULTIPLE, repeat.count // FEWEST_STEPS or 1) + 1):
             loop = self.widest_loop(Repeat(repeat.start, repeat.stop, repeat.period * multiple))
             if loop is None:
                 continue
@@ -173,7 +173,7 @@ class Wiring:
         table, middle = self._table(repeat.start, repeat.period, repeat.count), repeat.count // 2
         base, next_base = self._first_variable[[repeat.start, repeat.start + repeat.period]]
         per_step = int(next_base - base)
-        if repeat.count < FEWEST_STEPS or not per_step:
+        if not has_enough_steps(repeat.count, step := self.step(repeat)) or not per_step:
             return None
         steps = np.arange(repeat.count)[:, None]
         # The step that defines each operand. It is negative for anything from before the repeat.
@@ -195,7 +195,7 @@ class Wiring:
         latest = max(regular_from, after_externals)
         # Up to `lag` earlier steps may fit too, since they can take any initial value.
         for first in range(max(0, latest - int(lag[relative].max(initial=0))), latest + 1):
-            if stop - first >= FEWEST_STEPS and holds_from(first)[first:stop].all():
+            if has_enough_steps(stop - first, step) and holds_from(first)[first:stop].all():
                 numbers = ((table[middle] - base) % per_step).tolist()
                 columns = zip(numbers, lag.tolist(), relative.tolist(), strict=True)
                 sources = tuple(
