@@ -40,14 +40,14 @@ def routine_of(plan: Schedule) -> Routine:
     if plan.strip is not None:
         units = plan.groups, plan.groups // plan.shares, plan.groups_per_strip
     operands, results = sum(b.parts for b in kernel.inputs), sizes + [0] * bool(plan.workspace[1])
-    return Routine(operands, results, lambda module: _Thread(module, plan).emit(), *units)
+    return Routine(operands, results, lambda module: Thread(module, plan).emit(), *units)
 
 
 class _Group(GroupEmitter):
     """One group of lanes, with scratch buffers of its own on the stack."""
 
     def __init__(
-        self, thread: "_Thread", number: Vector, starts: dict[ir.Axis, Vector], lanes: int
+        self, thread: "Thread", number: Vector, starts: dict[ir.Axis, Vector], lanes: int
     ) -> None:
         code, plan = thread.code, thread.plan
         group, pointers = replace(plan.group, width=lanes), dict(thread.pointers)
@@ -120,7 +120,7 @@ class _Group(GroupEmitter):
             self.code.prefetch(place, isinstance(statement, ir.Store))
 
 
-class _Thread:
+class Thread:
     """Writes run(table, first, end), which takes shares, or with strips takes groups."""
 
     def __init__(self, module: llvm.Module, plan: Schedule) -> None:
@@ -153,18 +153,25 @@ class _Thread:
         return self.code.function
 
     def _run_share(self, share: Vector) -> None:
-        code, plan, (offsets, size) = self.code, self.plan, self.plan.workspace
+        code, plan = self.code, self.plan
         if ir.calls_in(plan.kernel.body):
             return_if_failed(code, code.args[0])
-        if size:
-            memory = pointer_at(code, code.args[0], sum(buffer.parts for buffer in self.firsts))
-            self.pointers |= {b: code.offset(memory, share * size + i) for b, i in offsets.items()}
-        run = partial(self._visit, lambda group: group.run(plan.kernel.body))
+        self.use_workspace(share, sum(buffer.parts for buffer in self.firsts))
         if plan.groups == 1:
-            run(code.constant(0))
+            self.run_group(code.constant(0))
         else:
             first, end = ((share + i) * plan.groups // plan.shares for i in (0, 1))
-            code.loop(first, end, run)
+            code.loop(first, end, self.run_group)
+
+    def use_workspace(self, share: Vector, position: int) -> None:
+        """Puts scratch buffers in this share's part of the array at that position of the table."""
+        code, (offsets, size) = self.code, self.plan.workspace
+        if size:
+            memory = pointer_at(code, code.args[0], position)
+            self.pointers |= {b: code.offset(memory, share * size + i) for b, i in offsets.items()}
+
+    def run_group(self, number: Vector) -> None:
+        self._visit(lambda group: group.run(self.plan.kernel.body), number)
 
     def _visit(self, run: Callable[[_Group], None], number: Vector) -> None:
         """The last group along the lane axis may be narrower, and then has code of its own."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from llvmlite import ir as llvm
 
 from cliffless.codegen.cpu import abi, threads
+from cliffless.codegen.ir import INT32, INT64
 from cliffless.codegen.llvm.vectors import I32, I64, POINTER, Code, Vector
 
 ENTRY_POINT = "handler"
@@ -21,13 +22,14 @@ class Routine(NamedTuple):
     Attributes:
         results: The bytes of each, if it is likely to be fresh memory, and otherwise 0.
         emit: Adds `run(table, first, end)` to a module, for a range of the `units` of work.
+        units: None if each call says how many, by the first int32 of its first operand.
         smallest, largest: The units that are worth a thread, and that one call may be given.
     """
 
     operands: int
     results: Sequence[int]
     emit: Callable[[llvm.Module], llvm.Function]
-    units: int = 1
+    units: int | None = 1
     smallest: int = 1
     largest: int = 1
 
@@ -39,8 +41,14 @@ def handler_module(routine: Routine) -> str:
     table = _pointer_table(code, frame, routine.operands, len(routine.results))
     for number, size in enumerate(routine.results, routine.operands):
         _ask_for_huge_pages(code, table, number, size)
-    sizes = routine.units, routine.smallest, routine.largest
-    threads.share(code, frame, routine.emit(module), table, *sizes)
+    units = (
+        code.load(pointer_at(code, table, 0), INT32).resized(INT64)
+        if routine.units is None
+        else routine.units
+    )
+    threads.share(
+        code, frame, routine.emit(module), table, units, routine.smallest, routine.largest
+    )
     code.builder.ret(pointer_at(code, table, _ERROR))
     return str(module)
 

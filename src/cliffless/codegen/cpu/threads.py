@@ -122,10 +122,18 @@ def emit_share(module: llvm.Module) -> None:
     builder.ret_void()
 
 
-def share(code: Code, frame: llvm.Value, run: llvm.Value, buffers: llvm.Value, *sizes: int) -> None:
+def share(
+    code: Code,
+    frame: llvm.Value,
+    run: llvm.Value,
+    buffers: llvm.Value,
+    units: Vector | int,
+    smallest: int,
+    largest: int,
+) -> None:
     """Call `run(buffers, first, end)` on all units, with the pool if there are enough."""
-    units, smallest, largest = sizes
-    if units < 2 * smallest:
+    if isinstance(units, int) and units < 2 * smallest:
         _run_alone(code, run, buffers, code.index(units), code.index(largest))
     else:
-        code.call(SHARE, VOID, frame, run, buffers, *map(I64, sizes))
+        count = I64(units) if isinstance(units, int) else units.value
+        code.call(SHARE, VOID, frame, run, buffers, count, I64(smallest), I64(largest))

@@ -36,6 +36,7 @@ from cliffless.passes.reroll.budget import spare_bytes
 from cliffless.passes.reroll.candidates import choose_loops, repeats_in, tokens_of
 from cliffless.passes.reroll.grouping import with_steps_grouped
 from cliffless.passes.reroll.growing import changing_shapes
+from cliffless.passes.reroll.levels import with_levels_shared
 from cliffless.passes.reroll.lifting import with_constants_lifted
 from cliffless.passes.reroll.masking import with_shapes_fixed
 from cliffless.passes.reroll.offers import unroll_of
@@ -67,6 +68,7 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
         if jaxpr is before:
             break
     jaxpr = with_static_slices(jaxpr) if context.in_kernel else jaxpr
+    jaxpr = with_levels_shared(jaxpr, context, findings)
     findings += changing_shapes(jaxpr.eqns)
     jaxpr = _roll_in_kernels(jaxpr, context, findings)
     return _with_less_unrolling(jaxpr, context, findings), findings
