@@ -1,7 +1,7 @@
 """A kernel for one row, run on any number of rows. Its code holds no length, so calls share it.
 
-The first operand is a table of int32: the units of work, the number of runs, the size of the batch,
-and then each *run*. A run is a count of rows, and a `Walk` for each of the kernel's buffers.
+The first operand is a table of int32: the units of work, the number of runs, and then each *run*.
+A run is a count of rows, and a `Walk` for each of the kernel's buffers.
 """
 
 import itertools
@@ -17,21 +17,20 @@ from cliffless.codegen.cpu.schedule import Schedule
 from cliffless.codegen.ir import INT32, INT64
 from cliffless.codegen.llvm.vectors import Vector
 
-_HEADER = 3
+_HEADER = 2
 
 
 class Walk(NamedTuple):
     """Which array of the call a buffer is in, and where. The distances are in rows."""
 
     array: int
-    first: int = 0
-    step: int = 0
-    batch_step: int = 0
+    first: int
+    step: int
 
 
-def table_of(units: int, batch: int, runs: Sequence[tuple[int, Sequence[Walk]]]) -> np.ndarray:
+def table_of(units: int, runs: Sequence[tuple[int, Sequence[Walk]]]) -> np.ndarray:
     rows = ([count, *itertools.chain(*walks)] for count, walks in runs)
-    return np.array([units, len(runs), batch, *itertools.chain(*rows)], np.int32)
+    return np.array([units, len(runs), *itertools.chain(*rows)], np.int32)
 
 
 def ragged_routine(row: Schedule, operands: int) -> Routine:
@@ -61,23 +60,20 @@ class _Rows(Thread):
         self.code.loop(0, self._entry(1), lambda i: self._run_part(unit, i * width + _HEADER))
 
     def _run_part(self, unit: Vector, run: Vector) -> None:
-        """Each unit takes an equal part of a run's rows, counted through the whole batch."""
+        """Each unit takes an equal part of a run's rows."""
         code, count, fields = self.code, self._entry(run), len(Walk._fields)
-        low, high = ((unit + i) * count * self._entry(2) // self._entry(0) for i in (0, 1))
-        walks = [
-            [self._entry(run + (1 + number * fields + i)) for i in range(fields)]
-            for number in range(len(self._buffers))
-        ]
-        arrays = [pointer_at(code, code.args[0], array) for array, *_ in walks]
+        low, high = ((unit + i) * count // self._entry(0) for i in (0, 1))
+        starts, strides = [], []
+        for number, buffer in enumerate(self._buffers):
+            array, first, step = (
+                self._entry(run + (1 + number * fields + i)) for i in range(fields)
+            )
+            starts.append(code.offset(pointer_at(code, code.args[0], array), first * buffer.bytes))
+            strides.append(step * buffer.bytes)
 
-        def run_member(member: Vector) -> None:
-            def run_row(row: Vector) -> None:
-                for buffer, array, walk in zip(self._buffers, arrays, walks, strict=True):
-                    position = walk[1] + member * walk[3] + row * walk[2]
-                    self.pointers[buffer] = code.offset(array, position * buffer.bytes)
-                self.run_group(code.constant(0))
+        def run_row(row: Vector) -> None:
+            for buffer, start, stride in zip(self._buffers, starts, strides, strict=True):
+                self.pointers[buffer] = code.offset(start, row * stride)
+            self.run_group(code.constant(0))
 
-            start, stop = low - member * count, high - member * count
-            code.each(start.at_least(0), stop.at_most(count), run_row)
-
-        code.each(low // count, (high + count - 1) // count, run_member)
+        code.each(low, high, run_row)

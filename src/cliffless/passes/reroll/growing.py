@@ -9,8 +9,8 @@ from cliffless.jaxpr.atoms import shape_of
 from cliffless.jaxpr.findings import Finding
 from cliffless.jaxpr.sources import source_of
 from cliffless.passes.forms import FEWEST_STEPS, is_compile_cliff, unrolled_compile_seconds
-from cliffless.passes.reroll.levels.stages import is_strided
 from cliffless.passes.reroll.repeats import Repeat, repeats_of_primitives
+from cliffless.passes.reroll.trees.matching import spreads_evenly
 from cliffless.perf.effort import effort_of
 
 
@@ -25,9 +25,10 @@ def growing_repeats(eqns: Sequence[Eqn]) -> Iterator[tuple[Repeat, Sequence[Eqn]
         else:
             continue
         step = eqns[repeat.start : repeat.start + repeat.period]
-        is_left_to_levels = any(eqn.primitive is kernel_call_p or is_strided(eqn) for eqn in step)
+        # The levels of a tree have rules of their own.
+        is_handled = any(eqn.primitive is kernel_call_p or spreads_evenly(eqn) for eqn in step)
         seconds = unrolled_compile_seconds(effort_of(step), repeat.count, stacks=True, varies=True)
-        if not is_left_to_levels and is_compile_cliff(repeat.count, seconds):
+        if not is_handled and is_compile_cliff(repeat.count, seconds):
             yield repeat, column
 
 

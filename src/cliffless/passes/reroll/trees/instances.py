@@ -70,8 +70,8 @@ class Instance:
                     if eqn.primitive.name in VIEWS
                     else (eqn.primitive, *operands)
                 )
-            operands = list(map(visit, eqn.invars, _operand_axes(eqn, var, axis)))
-            params = tuple(_narrowed(eqn, axis).items())
+            operands = list(map(visit, eqn.invars, operand_axes(eqn, var, axis)))
+            params = tuple(narrowed(eqn, axis).items())
             return (
                 eqn.primitive,
                 params,
@@ -101,10 +101,10 @@ class Instance:
                 return arguments[leaf[:2]]
             if (atom, axis) not in known:
                 eqn = self._made[atom]
-                operands = list(map(copied, eqn.invars, _operand_axes(eqn, atom, axis)))
+                operands = list(map(copied, eqn.invars, operand_axes(eqn, atom, axis)))
                 results = [resized(var, with_size(shape_of(var), axis, 1)) for var in eqn.outvars]
                 eqns.append(
-                    eqn.replace(invars=operands, outvars=results, params=_narrowed(eqn, axis))
+                    eqn.replace(invars=operands, outvars=results, params=narrowed(eqn, axis))
                 )
                 known.update(zip(((var, axis) for var in eqn.outvars), results, strict=True))
             return known[atom, axis]
@@ -126,7 +126,7 @@ def require(condition: object) -> None:
         raise Mismatch
 
 
-def _operand_axes(eqn: Eqn, result: Var, axis: int | None) -> list[int | None]:
+def operand_axes(eqn: Eqn, result: Var, axis: int | None) -> list[int | None]:
     """Which axis of each operand is this one of the result. None where it does not vary."""
     axes: list[int | None] = [None] * len(eqn.invars)
     if axis is None:
@@ -142,7 +142,8 @@ def _operand_axes(eqn: Eqn, result: Var, axis: int | None) -> list[int | None]:
     return axes
 
 
-def _narrowed(eqn: Eqn, axis: int | None) -> dict[str, Any]:
+def narrowed(eqn: Eqn, axis: int | None) -> dict[str, Any]:
+    """Its parameters for one position along that axis of its result."""
     params = dict(eqn.params)
     for name in params.keys() & _SHAPES:
         params[name] = with_size(params[name], axis, 1)
