@@ -33,6 +33,7 @@ from cliffless.passes import (
 )
 from cliffless.passes.batched_slice.windows import COMBINERS
 from cliffless.passes.forms import FEWEST_STEPS
+from cliffless.passes.recomputing import with_cliffs_recomputed
 from cliffless.passes.remembering import entry_for
 from cliffless.passes.reroll.early import rolled_for_differentiation
 
@@ -81,17 +82,18 @@ class Pipeline:
 
     @jaxprs.standard_promotion()
     def before_differentiation(self, jaxpr: Jaxpr, platform: str) -> Jaxpr:
-        if "reroll" in self.disabled or _has_symbolic_shapes(jaxpr) or opt_out.is_used_in(jaxpr):
+        if _has_symbolic_shapes(jaxpr) or opt_out.is_used_in(jaxpr):
             return jaxpr
         started = time.perf_counter()
+        context = Context(platform_among((platform,)), disabled=self.disabled)
         try:
-            rolled, findings = rolled_for_differentiation(jaxpr, platform_among((platform,)))
+            rolled, findings = rolled_for_differentiation(jaxpr, context)
+            if rolled is not jaxpr:  # a loop that was declined is met again when it is lowered
+                self._observe([finding for finding in findings if finding.applied], started)
+            return with_cliffs_recomputed(rolled, context)
         except Exception as error:
-            self.failed("the pass 'reroll'", error)
+            self.failed("preparing for differentiation", error)
             return jaxpr
-        if rolled is not jaxpr:  # a loop that was declined is met again when it is lowered
-            self._observe([finding for finding in findings if finding.applied], started)
-        return rolled
 
     def failed(self, stage: str, error: Exception) -> None:
         if self.strict or isinstance(error, DeviceLost):

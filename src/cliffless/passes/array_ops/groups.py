@@ -23,7 +23,7 @@ from cliffless.jaxpr.values import Values
 from cliffless.passes.array_ops.parts import Part, part_of
 
 FEWEST_PAIRS = 2**17
-_GROWTH, _FRAME_OVERLAP, _FEW_COLUMNS, _LONGEST_OWN_ROW = 8, 1.25, 8, 4096
+GROWTH, _FRAME_OVERLAP, _FEW_COLUMNS, _LONGEST_OWN_ROW = 8, 1.25, 8, 4096
 _LONGEST_OWN_TOTAL = 32
 _JOINING = Kind.REDUCTION, Kind.SEARCH, Kind.JOIN
 
@@ -109,9 +109,9 @@ class Graph:
             and size >= max(FEWEST_PAIRS, _FRAME_OVERLAP * source)
         ):
             return Seed("overlapping frames", size, functools.partial(self._fuses, size))
-        is_outer = kind is Kind.ELEMENTWISE and size >= max(FEWEST_PAIRS, _GROWTH * source)
+        is_outer = kind is Kind.ELEMENTWISE and size >= max(FEWEST_PAIRS, GROWTH * source)
         if is_outer and sum(self._source_size(x) > 1 for x in part.invars) > 1:
-            least = _GROWTH * source / 2
+            least = GROWTH * source / 2
             return Seed("work on all pairs", least, functools.partial(self._fuses, least))
         if not is_slow:
             return None
@@ -195,12 +195,12 @@ class Graph:
     def _is_worth_taking(self, maker: Part, spread: int, group: Collection[Part]) -> bool:
         """Its result is broadcast to `spread` elements."""
         (result, *others), kind = maker.outvars, op_of(maker.eqn).kind
-        is_unstored = self._source_size(result) * _GROWTH <= size_of(result)
+        is_unstored = self._source_size(result) * GROWTH <= size_of(result)
         if not (is_free(maker) or (is_unstored and not maker.after)) or others:
             return False
         if not self._is_supported(maker):
             return False
-        if size_of(result) * _GROWTH <= spread or size_of(result) == 1:
+        if size_of(result) * GROWTH <= spread or size_of(result) == 1:
             return self._only_spreads(maker)  # other work would be repeated, for rows and columns
         if kind in (Kind.VIEW, Kind.IDENTITY) or self._only_spreads(maker):
             return True

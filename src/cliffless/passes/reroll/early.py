@@ -4,6 +4,8 @@ The forward and the backward pass are then two programs. Unrolled, the first han
 step's residuals as arrays of their own, which no scan can take. From a scan, they come stacked.
 """
 
+from dataclasses import replace
+
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.counting.model.control import distinct_at_any_depth
@@ -16,12 +18,12 @@ from cliffless.passes import reroll
 _MAY_HAVE_RULES = ("custom_", "call_hi_", "linear_call", "remat_opt", "run_state", *PALLAS_KERNELS)
 
 
-def rolled_for_differentiation(jaxpr: Jaxpr, platform: str) -> tuple[Jaxpr, list[Finding]]:
+def rolled_for_differentiation(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
     """Rolls the loops, unless a step may have a derivative of the user's, which could differ."""
     if jaxpr.effects or any(map(_hides_a_derivative, distinct_at_any_depth(jaxpr))):
         return jaxpr, []
-    live, context = jaxprs.without_dead_code(jaxpr), Context(platform, portable=True, is_early=True)
-    rolled, findings = apply_everywhere("reroll", Pass(reroll.run), live, context)
+    live, early = jaxprs.without_dead_code(jaxpr), replace(context, portable=True, is_early=True)
+    rolled, findings = apply_everywhere("reroll", Pass(reroll.run), live, early)
     return jaxpr if rolled is live else rolled, findings
 
 

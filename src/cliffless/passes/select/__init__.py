@@ -55,6 +55,18 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
     ]
 
 
+def narrows_every_sort(jaxpr: Jaxpr, context: Context) -> bool:
+    """Whether `run` would, without writing anything."""
+    flat = jaxprs.with_eqns(jaxpr, _flatten(jaxpr))
+    orders = {eqn: Order(eqn) for eqn in flat.eqns if eqn.primitive.name in ORDERING}
+    try:
+        for order in orders.values():
+            forms.check_order(order, context)
+    except Declined:
+        return False
+    return not narrow.sweep(flat, orders, context).declined
+
+
 def _flatten(jaxpr: Jaxpr) -> list[Eqn]:
     """Open the calls that hold a sort, that take a sorted axis, or that cost nothing to open."""
     axes, eqns = SortedAxes(), []
