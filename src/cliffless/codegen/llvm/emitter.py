@@ -164,16 +164,14 @@ class TileEmitter:
             self._lanes[lane] = grid[0] - tile.width // 2 * (grid[0] >= outer.group.width)
 
     def run(self, statements: Sequence[ir.Statement]) -> None:
-        for statement in statements:
+        paired = None
+        for statement, following in itertools.zip_longest(statements, statements[1:]):
             if isinstance(statement, ir.Loop):
                 self._loop(statement)
             elif isinstance(statement, ir.Store):
-                copies = self._copies(ir.axes_read(statement, self._tile.along))
-                if self._is_interleaved(statement, copies):
-                    self._store_interleaved(statement, copies)
-                    continue
-                for copy in copies:
-                    self._store(statement, copy)
+                if statement is not paired:
+                    paired = following if self._is_a_pair(statement, following) else None
+                    self._store_copies([s for s in (statement, paired) if isinstance(s, ir.Store)])
             elif isinstance(statement, ir.Compute | ir.Position | ir.Load):
                 result = statement.result
                 for copy in self._copies(self._tile.along[result]):
@@ -200,11 +198,31 @@ class TileEmitter:
         offsets = sorted(sum(address.factor(a) * at for a, at in each.items()) for each in copies)
         return offsets == list(range(address.factor(lane))) and not store.part.terms
 
-    def _store_interleaved(self, store: ir.Store, copies: Sequence[Copy]) -> None:
-        accesses = [self._access(store, copy) for copy in copies]
-        values = [self._read(store.value, copy, self._tile.width) for copy in copies]
-        offsets = np.concatenate([access.offsets for access in accesses])
-        replace(accesses[0], offsets=offsets).store_runs(self._code.joined(values))
+    def _is_a_pair(self, store: ir.Store, following: ir.Statement | None) -> bool:
+        """As the parts of a complex number are. Stored apart, each lane would go by itself."""
+        if not isinstance(following, ir.Store) or store.guard or self._tile.width == 1:
+            return False
+        is_next = following == replace(store, value=following.value, address=store.address + 1)
+        along = (ir.axes_read(each, self._tile.along) for each in (store, following))
+        if not is_next or len(set(along)) > 1 or store.buffer.lanes is not None:
+            return False
+        is_spaced = any(store.address.factor(axis) == 2 for axis in self._tile.vector)
+        return is_spaced and all(isinstance(symbol, ir.Axis) for symbol, _ in store.address.terms)
+
+    def _store_copies(self, stores: Sequence[ir.Store]) -> None:
+        copies = self._copies(ir.axes_read(stores[0], self._tile.along))
+        groups = (
+            [copies] if self._is_interleaved(stores[0], copies) else [[each] for each in copies]
+        )
+        for group in groups:
+            parts = list(itertools.product(stores, group))
+            if len(parts) == 1:
+                self._store(*parts[0])
+                continue
+            accesses = [self._access(store, copy) for store, copy in parts]
+            values = [self._read(store.value, copy, self._tile.width) for store, copy in parts]
+            offsets = np.concatenate([access.offsets for access in accesses])
+            replace(accesses[0], offsets=offsets).store_runs(self._code.joined(values))
 
     def _store(self, store: ir.Store, copy: Copy) -> None:
         width, access = self._tile.width, self._access(store, copy)

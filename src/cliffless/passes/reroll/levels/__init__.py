@@ -17,7 +17,7 @@ from cliffless.codegen.cpu.host import host
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr
 from cliffless.jaxpr import calls
-from cliffless.jaxpr.atoms import shape_of, size_of
+from cliffless.jaxpr.atoms import bytes_of, shape_of, size_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import (
     in_dependency_order,
@@ -31,12 +31,12 @@ from cliffless.jaxpr.sources import source_of
 from cliffless.passes.kernel.availability import check_kernels_can_run
 from cliffless.passes.reroll.levels.kernels import Call, Kernels
 from cliffless.passes.reroll.levels.stages import Cutter, strided_axis
-from cliffless.perf import xla_arrays
+from cliffless.perf import xla, xla_arrays
 from cliffless.perf.choice import Candidate, Estimate, choose
-from cliffless.perf.machine import Machine, machine_for
+from cliffless.perf.machine import Machine, Usage, machine_for
 
 _FEWEST_LENGTHS, _MOST_ROWS = 5, 2**31
-_SECONDS_PER_CALL = 0.5e-6
+_SECONDS_PER_LAUNCH = 0.5e-6
 _SLOWER = Declined("slower", "XLA's code for each level is expected to be faster")
 
 
@@ -94,15 +94,13 @@ def _planned(
 
 
 def _check_speed(planned: Sequence[Call], pads: Mapping[Eqn, int], machine: Machine) -> None:
-    entries = sum(size_of(pad.outvars[0]) for pad in pads) // 4  # two pads on each level
-    written = xla_arrays.tree_seconds(entries, sum(pads.values()) // 4, len(planned), machine)
-    written += sum(xla_arrays.least_seconds(e, machine) for each in planned for e in each.replaced)
-    seconds = sum(each.seconds + _SECONDS_PER_CALL for each in planned)
-    import os
-
-    if os.environ.get("DBG"):
-        print("est", written, seconds, len(planned))
-        return
-    choose(
-        Estimate(written), [Candidate("kernel", Estimate(seconds), lambda: None, _SLOWER)], machine
-    )
+    """XLA does the same arithmetic, across rows. It also moves each entry, on every level."""
+    entries = sum(size_of(pad.outvars[0]) for pad in pads) // 2
+    written = xla_arrays.tree_seconds(entries, sum(pads.values()) // 2, 0, machine)
+    for call in planned:
+        usage = sum((xla.usage_of(eqn, machine) for eqn in call.replaced), Usage())
+        usage += {"streamed byte": sum(map(bytes_of, call.outvars))}
+        written += machine.seconds(usage) / machine.speed_up(call.units) + _SECONDS_PER_LAUNCH
+    seconds = sum(call.seconds + _SECONDS_PER_LAUNCH for call in planned)
+    offer = Candidate("kernel", Estimate(seconds), lambda: None, _SLOWER)
+    choose(Estimate(written), [offer], machine)

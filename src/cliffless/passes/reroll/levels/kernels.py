@@ -7,7 +7,8 @@ import numpy as np
 
 from cliffless.codegen.call import Launch, cpu_launch
 from cliffless.codegen.cpu.ragged import Walk, ragged_routine, table_of
-from cliffless.codegen.cpu.schedule import Schedule, schedules
+from cliffless.codegen.cpu.schedule import Schedule
+from cliffless.codegen.llvm.tiles import Group
 from cliffless.codegen.llvm.vectors import power_of_two
 from cliffless.codegen.lower.lanes import Lanes
 from cliffless.codegen.lower.opening import opened
@@ -121,7 +122,8 @@ class Kernels:
         kernel, operands = translate(region, body, Lanes(), self._context.strict)
         order = list(row.operands)
         wanted = [order.index(x) if isinstance(x, Var) else x for x in operands]
-        return next(schedules(kernel, self._machine)), wanted
+        group = Group(self._machine.vector_bytes, is_compact=True)
+        return Schedule(kernel, group, self._machine), wanted
 
 
 def _for_one_row(stage: Stage, results: Sequence[Var]) -> _Row:

@@ -6,7 +6,7 @@ Nothing is reassociated, so results are stock's even if `f` is not associative.
 
 Preconditions:
 1. Every level applies the same function, to each position by itself (`matching`).
-2. Nothing else uses a level's values, as a gradient does.
+2. Nothing else uses a level's values, as a gradient does. Such a tree is left to `levels`.
 3. The scan becomes a CPU kernel, which is expected to be no slower than the tree.
 """
 
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from cliffless.compat import jaxprs
-from cliffless.compat.jaxprs import Eqn, Jaxpr
+from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr
 from cliffless.jaxpr import calls
 from cliffless.jaxpr.atoms import size_of
 from cliffless.jaxpr.build import Builder
@@ -49,6 +49,8 @@ def with_trees_rolled(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -
     opened = read_past_copies(list(calls.flatten(jaxpr.eqns, lambda *_: True)), jaxpr.outvars)
     flat = eqns = live_eqns(with_transposes_first(opened), jaxpr.outvars)
     for tree in trees_in(flat):
+        if _is_used_inside(tree, eqns, jaxpr.outvars):
+            continue
         source, subject = source_of(tree.roots), f"an `associative_scan` of {tree.length:,} steps"
         try:
             eqns = _rolled(tree, jaxprs.with_eqns(jaxpr, eqns), context)
@@ -59,12 +61,16 @@ def with_trees_rolled(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -
     return jaxpr if eqns is flat else jaxprs.with_eqns(jaxpr, eqns)
 
 
+def _is_used_inside(tree: Tree, eqns: Sequence[Eqn], results: Sequence[Atom]) -> bool:
+    others = [eqn for eqn in eqns if eqn not in tree.roots]
+    needed = live_eqns(others, [*results, *tree.elements, *tree.function.invars])
+    return not producers(needed).keys().isdisjoint(tree.inner)
+
+
 def _rolled(tree: Tree, jaxpr: Jaxpr, context: Context) -> list[Eqn]:
     new = _written(tree, is_typical=False)
     replaced = {root: new * (root is tree.roots[0]) for root in tree.roots}
     eqns = live_eqns(jaxprs.with_replaced(jaxpr, replaced).eqns, jaxpr.outvars)
-    if not producers(eqns).keys().isdisjoint(tree.inner):
-        raise Declined("gradient", "its levels have other uses, as they do in a gradient")
     # An estimate cannot know that the merges of a step are one on average, so it is shown one.
     seconds = _kernel_seconds(_written(tree, is_typical=True), context)
     machine, live, entries = machine_for("cpu"), set(eqns), sum(map(size_of, tree.elements))
