@@ -10,7 +10,8 @@ import numpy as np
 from cliffless.compat import references
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, constants_of, is_jaxpr
 from cliffless.compat.tags import Tag
-from cliffless.jaxpr.atoms import identity_of, is_array
+from cliffless.jaxpr.atoms import identity_of, is_array, shape_of
+from cliffless.jaxpr.walk import subjaxprs
 
 # Passes run after differentiation, so a custom derivative's rules no longer matter.
 _ONLY_THE_BODY_MATTERS = {"custom_jvp_call", "custom_vjp_call"}
@@ -107,6 +108,13 @@ class Structure:
             tuple((self.operation(eqn), wiring(eqn.invars)) for eqn in jaxpr.eqns),
             wiring(jaxpr.outvars),
         )
+
+
+def without_sizes(eqn: Eqn) -> Hashable:
+    """Equal for equations that differ only in sizes, as far as their primitives and ranks show."""
+    arrays = (*eqn.invars, *eqn.outvars)
+    inner = (each for body in subjaxprs(eqn) for each in body.eqns)
+    return eqn.primitive, *(len(shape_of(x)) for x in arrays), *map(without_sizes, inner)
 
 
 def recurring(eqns: Sequence[Eqn], times: int) -> list[bool]:

@@ -14,6 +14,7 @@ TOO_LARGE = "the body is too large to compile quickly; write its repeated parts 
 MOST_TRIES = 4  # each can take a GPU's assembler seconds
 
 _QUICK_COMPILE_SECONDS, _MOST_COMPILE_SECONDS = 0.75, 4.0
+_LEAST_GAIN_IF_SLOW = 1.25  # to compile
 _SLOWDOWN, _UNNOTICED_SECONDS = 1.05, 10e-6
 
 
@@ -65,6 +66,9 @@ def choose(
             return Declined("code_size", TOO_LARGE)
         if run_seconds > allowed:
             return candidate.if_slower
+        is_slow_to_compile = compile_seconds > max(_QUICK_COMPILE_SECONDS, written.compile_seconds)
+        if is_slow_to_compile and _LEAST_GAIN_IF_SLOW * run_seconds > written.run_seconds:
+            return Declined("code_size", f"a {candidate.form} would not repay its compile time")
         if peak_bytes > written.peak_bytes + allowed_growth(written.peak_bytes):
             return Declined("memory", f"the {candidate.form} would need more memory than XLA")
         return None

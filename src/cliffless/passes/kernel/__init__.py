@@ -35,6 +35,7 @@ from cliffless.passes.kernel.interpreted import with_interpreters_opened
 from cliffless.passes.kernel.separate import can_copy_rows, separate_rows, with_rows_apart
 from cliffless.passes.kernel.shards import per_shard
 from cliffless.passes.kernel.unreached import unreached_loops
+from cliffless.passes.kernel.variants import Variants
 
 
 def _is_a_loop(eqn: Eqn) -> bool:
@@ -66,11 +67,13 @@ def _run_on_one_device(
     planned: dict[Eqn, Plan] = {}
     parts: dict[Eqn, Sequence[Eqn]] = {}
     unrolled: dict[Eqn, Eqn] = {}
+    variants = Variants()
     for loop in loops:
         source, counted = source_of([loop]), as_a_scan(loop, neighbourhood.values)
         if counted is not loop and counted.params["length"] <= 1:
             continue  # XLA inlines it
         try:
+            variants.check(loop)
             if counted is not loop and counted.params["length"] >= FEWEST_STEPS:
                 replacing, plans = plan_kernels(
                     counted, neighbourhood.replacing(loop, [counted]), context
@@ -79,6 +82,7 @@ def _run_on_one_device(
                 replacing, plans = plan_kernels(loop, neighbourhood, context)
             calls |= {part: plan.call(like=loop) for part, plan in plans.items()}
         except Declined as reason:
+            variants.decline(loop, reason)
             findings.append(reason.finding("kernel", source))
             if (unroll := unroll_against_launches(loop, context)) > 1:
                 unrolled[loop] = Scan(loop).with_unroll(unroll)
