@@ -137,7 +137,8 @@ class Code:
 
     def offset(self, pointer: llvm.Value, offset: "Vector | int", itemsize: int = 1) -> llvm.Value:
         index = offset.value if isinstance(offset, Vector) else I64(offset)
-        return self.builder.gep(pointer, [index], source_etype=llvm.IntType(8 * itemsize))
+        item = llvm.ArrayType(llvm.IntType(8), itemsize)  # an integer that wide would be padded
+        return self.builder.gep(pointer, [index], source_etype=item)
 
     def call(self, name: str, result: llvm.Type, *args: llvm.Value) -> llvm.Value:
         """Call an intrinsic or a C function, and declare it if that has not been done."""
