@@ -60,6 +60,8 @@ def unroll_of(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
         "large_step": scan.length * max(0, unthreaded) * (not step.calls_a_library),
         "slower": 2 * scan.length * carried * fuses * machine.rates["streamed byte"],
     }
+    import os
+    if os.environ.get("DBG"): print("est", unrolled, copied_bytes, extra, step.launched["xla launch"]); return 1
     cause = max(extra, key=extra.__getitem__)
 
     def offer(form: str, seconds: float) -> int:

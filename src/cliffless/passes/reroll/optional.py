@@ -23,12 +23,13 @@ from cliffless.jaxpr.compare import Structure, is_contiguous_slice
 from cliffless.jaxpr.dataflow import producers, variables
 from cliffless.passes.forms import FEWEST_STEPS
 from cliffless.passes.reroll.candidates import repeats_in, tokens_of
-from cliffless.passes.reroll.repeats import Repeat, frequent_blocks
+from cliffless.passes.reroll.repeats import Repeat, frequent_blocks, repeats_of_primitives
 from cliffless.perf.effort import effort_of
 
 # In equations.
 _FEWEST, _LOOP_OVERHEAD, _LONGEST_GAP = 160, 40, 200
 _LEAST_SHRINKING, _MOST_LOOPS, _MOST_TRIES = 3, 4, 3
+_MOSTLY = 0.9
 _FREELY_COPIED_BYTES, _BYTES_PER_CYCLE = 4096, 16
 
 _Name = tuple[Any, ...]  # where a step finds a value, in words that hold for every step
@@ -41,7 +42,9 @@ class _Irregular(Exception):
 def with_optional_parts(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Eqn]]:
     """Also returns the branching equations, which are only worth having in a rolled loop."""
     eqns, switches = list(jaxpr.eqns), list[Eqn]()
-    for _ in range(_MOST_LOOPS * (effort_of(eqns).equations >= _FEWEST)):
+    for _ in range(
+        0 if _repeats_exactly(eqns) or effort_of(eqns).equations < _FEWEST else _MOST_LOOPS
+    ):
         for starts, length in _cores(eqns)[:_MOST_TRIES]:
             first, stop = starts[0], starts[-1] + length
             later = {*variables(a for eqn in eqns[stop:] for a in eqn.invars)}
@@ -55,6 +58,14 @@ def with_optional_parts(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Eqn]]:
         else:
             break
     return jaxprs.with_eqns(jaxpr, eqns) if switches else jaxpr, switches
+
+
+def _repeats_exactly(eqns: Sequence[Eqn]) -> bool:
+    """A quick test, by primitives alone."""
+    is_repeated = np.zeros(len(eqns), bool)
+    for repeat in repeats_of_primitives(eqns):
+        is_repeated[repeat.start : repeat.stop] |= repeat.period > 1
+    return bool(is_repeated.mean() > _MOSTLY)
 
 
 def _cores(eqns: Sequence[Eqn]) -> list[tuple[list[int], int]]:

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from cliffless.codegen import ir
+from cliffless.codegen.algorithms.select import few_ranks, long_rows, short_rows
 from cliffless.codegen.algorithms.select import keys as keys_ir
-from cliffless.codegen.algorithms.select import long_rows, short_rows
 from cliffless.codegen.call import cpu_launch
 from cliffless.codegen.region import Region, Result
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of
@@ -56,7 +56,8 @@ def write(selection: Selection, out: Builder, around: Values) -> list[Atom]:
         ranks = jnp.moveaxis(selection.ranks(picked), axis, 0)
         return jnp.broadcast_to(ranks, (wanted.count, *batch)) if per_row else ranks
 
-    routine = (short_rows if is_short else long_rows).routine(keys, wanted)
+    by_rows = few_ranks if few_ranks.suits(keys, wanted) else long_rows
+    routine = (short_rows if is_short else by_rows).routine(keys, wanted)
     slots_at = axis if is_short else len(batch)
     shape = (*batch[:slots_at], wanted.count, *batch[slots_at:])
     model = out.apply(lambda x: lax.full_like(x, 0, np.int32, shape), operands[0])
