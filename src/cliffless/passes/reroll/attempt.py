@@ -67,6 +67,12 @@ def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) 
     attempt.jaxpr = with_eqns(jaxpr, regatherer.rewrite())
     uses = Uses(regatherer.gathered, regatherer.loose, regatherer.returned)
     allowed = spare_bytes(jaxpr, context)
+
+    def advice(needed: int) -> str:
+        granted = float(f"{1.05 * (needed - allowed + context.extra_memory):.2g}")
+        saved = sum(compile_seconds(wiring, loop) for loop in loops)
+        return f"`extra_memory={granted:_.0f}` would save an estimated {saved:.1f} s of compiling"
+
     if can_copy_rows(context):
         batched = [new for loop, new in rolled.items() if attempt.forms[loop] == _BATCH]
         groups = [{*new.stacks, *new.scan.stacked} for new in batched]
@@ -76,10 +82,10 @@ def roll(jaxpr: Jaxpr, wiring: Wiring, loops: Sequence[Loop], context: Context) 
             new for new in rolled.values() if new.stacks and not is_elementwise(new.scan.body)
         )
         uses = replace(uses, copied={var for new in launching for var in new.scan.stacked})
-    if over_budget(rolled, uses, allowed):  # only now is it worth planning kernels
+    if over_budget(rolled, uses, allowed, advice):  # only now is it worth planning kernels
         bodies = {new.scan.body for new in rolled.values() if kernel_for(new.scan, context)}
         uses = replace(uses, never_stored=_never_stored(attempt.jaxpr, bodies, context))
-        attempt.declined = over_budget(rolled, uses, allowed)
+        attempt.declined = over_budget(rolled, uses, allowed, advice)
     return attempt
 
 

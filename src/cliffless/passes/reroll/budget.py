@@ -4,7 +4,7 @@ The unrolled program is taken to hold only the rows that it gathers, twice: apar
 Anything else that a scan stacks is extra, because XLA may free or fuse the unrolled values.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from cliffless.compat.jaxprs import Jaxpr, Var
@@ -12,7 +12,6 @@ from cliffless.jaxpr.atoms import bytes_of
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import variables
 from cliffless.jaxpr.findings import Declined
-from cliffless.passes.forms import WRITE_A_SCAN
 from cliffless.passes.reroll.gathers import MOST_SLICED_ROWS
 from cliffless.passes.reroll.wiring import Loop
 from cliffless.passes.reroll.writer import Rolled
@@ -44,8 +43,10 @@ def spare_bytes(jaxpr: Jaxpr, context: Context) -> int:
     return allowed_growth(own) + context.extra_memory
 
 
-def over_budget(rolled: Mapping[Loop, Rolled], uses: Uses, allowed: int) -> dict[Loop, Declined]:
-    """The loops that must stay unrolled, each with the reason."""
+def over_budget(
+    rolled: Mapping[Loop, Rolled], uses: Uses, allowed: int, advice: Callable[[int], str]
+) -> dict[Loop, Declined]:
+    """The loops that must stay unrolled, with reasons. `advice` is told the bytes that all need."""
     declined = {
         loop: Declined(
             "separate_results",
@@ -66,7 +67,7 @@ def over_budget(rolled: Mapping[Loop, Rolled], uses: Uses, allowed: int) -> dict
                 "memory",
                 "rolling would stack the steps' separate values, "
                 f"which takes {extra[loop] / 1e6:.1f} MB more memory; "
-                f"{WRITE_A_SCAN}",
+                f"{advice(sum(extra.values()))}",
             )
     return declined
 
@@ -88,12 +89,18 @@ def _extra_bytes(rolled: Mapping[Loop, Rolled], uses: Uses) -> dict[Loop, int]:
         if var in last_reader and rolled[last_reader[var]].is_backward and not new.is_backward
     }
 
+    # But it keeps them in the memory of results that are not written yet, which a scan's cannot be.
+    held = sum(map(bytes_of, residuals))
+
     # A sequence that one loop hands to the next can use this room until its last reader is done.
     room = 2 * sum(kept.values())
     extra = {}
     for loop, new in rolled.items():
         copies = (var for var in new.stacks if var not in uses.never_stored)
         extra[loop] = new.added_bytes + sum(map(bytes_of, copies))
+        if new.is_backward and new.stacks:
+            borrowed = min(held, sum(map(bytes_of, new.scan.stacked)))
+            extra[loop], held = extra[loop] + borrowed, held - borrowed
         shortfall = max(0, -room)
         for var in new.scan.stacked:
             if var in residuals:

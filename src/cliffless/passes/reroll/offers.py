@@ -22,10 +22,11 @@ from cliffless.passes.forms import (
     unroll_on_accelerator,
 )
 from cliffless.passes.kernel.cpu import kernel_for
+from cliffless.passes.kernel.separate import can_copy_rows
 from cliffless.perf import xla
 from cliffless.perf.choice import Candidate, Estimate, choose
 from cliffless.perf.effort import effort_of
-from cliffless.perf.machine import machine_for
+from cliffless.perf.machine import Machine, machine_for
 
 _SLOWER: dict[Cause, str] = {
     "separate_inputs": f"stacking the steps' separate inputs would be slower; {PASS_STACKED}",
@@ -33,6 +34,8 @@ _SLOWER: dict[Cause, str] = {
     "slower": f"it would be slower, as each step would store its carries; {WRITE_A_SCAN}",
 }
 
+_MOST_CACHED_BYTES = 2**20
+_MOST_REUSED_BYTES = 2**24  # more temporaries than this may be fresh pages on every call
 _BYTES_PER_LAUNCH = 1024  # that can be stacked in the time which batching saves for each
 
 # Batching a `cond` would do more work than the loop, and batching can change random bits.
@@ -56,12 +59,10 @@ def unroll_of(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
     fuses = carried > xla.CACHE_BYTES and not (effort.launches or effort.maths or scan.stacked)
     unthreaded = machine.seconds(step.alone) - machine.seconds(step.launched)
     extra: dict[Cause, float] = {
-        "separate_inputs": 2 * copied_bytes * machine.rates["streamed byte"],
+        "separate_inputs": _copying_seconds(scan, context, copied_bytes, machine),
         "large_step": scan.length * max(0, unthreaded) * (not step.calls_a_library),
         "slower": 2 * scan.length * carried * fuses * machine.rates["streamed byte"],
     }
-    import os
-    if os.environ.get("DBG"): print("est", unrolled, copied_bytes, extra, step.launched["xla launch"]); return 1
     cause = max(extra, key=extra.__getitem__)
 
     def offer(form: str, seconds: float) -> int:
@@ -72,6 +73,18 @@ def unroll_of(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
         return offer("scan", unrolled + sum(extra.values()))
     # Planning a kernel takes time, so it is asked about only when the scan alone will not do.
     return offer("kernel", kernel_for(scan, context) or float("inf"))
+
+
+def _copying_seconds(scan: Scan, context: Context, copied_bytes: int, machine: Machine) -> float:
+    """Copying a step's own rows brings them into the cache, which its products would have to."""
+    stacked = sum(map(bytes_of, scan.stacked))
+    is_cached = copied_bytes + stacked <= _MOST_CACHED_BYTES * scan.length
+    is_free = is_cached and stacked <= _MOST_REUSED_BYTES and effort_of(scan.body.eqns).products
+    return (
+        0
+        if is_free and can_copy_rows(context)
+        else 2 * copied_bytes * machine.rates["streamed byte"]
+    )
 
 
 def as_one_batch(scan: Scan, copied_bytes: int) -> list[Eqn] | None:
