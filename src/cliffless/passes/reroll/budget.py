@@ -60,15 +60,16 @@ def over_budget(
         and var not in uses.copied
     }
     extra = _extra_bytes(rolled, uses)
+    total, over = sum(extra.values()), []
     for loop in sorted(extra.keys() - declined.keys(), key=lambda loop: (extra[loop], loop.start)):
         allowed -= extra[loop]
-        if allowed < 0 and extra[loop]:
-            declined[loop] = Declined(
-                "memory",
-                "rolling would stack the steps' separate values, "
-                f"which takes {extra[loop] / 1e6:.1f} MB more memory; "
-                f"{advice(sum(extra.values()))}",
-            )
+        over += [loop] * bool(allowed < 0 and extra[loop])
+    if any(rolled[loop].is_backward and rolled[loop].stacks for loop in over):
+        over += [loop for loop, new in rolled.items() if new.stacks]  # the same layers, forwards
+    if over:
+        more = f"{total / 1e6:.1f} MB more memory; {advice(total)}"
+        reason = Declined("memory", f"rolling would stack the steps' values, which takes {more}")
+        declined |= dict.fromkeys(over, reason)
     return declined
 
 
@@ -90,7 +91,8 @@ def _extra_bytes(rolled: Mapping[Loop, Rolled], uses: Uses) -> dict[Loop, int]:
     }
 
     # But it keeps them in the memory of results that are not written yet, which a scan's cannot be.
-    held = sum(map(bytes_of, residuals))
+    forward = (var for new in rolled.values() if not new.is_backward for var in new.scan.stacked)
+    held = sum(bytes_of(var) for var in forward if var in residuals or uses.gathered[var])
 
     # A sequence that one loop hands to the next can use this room until its last reader is done.
     room = 2 * sum(kept.values())
