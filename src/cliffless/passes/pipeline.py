@@ -36,6 +36,7 @@ from cliffless.passes.forms import FEWEST_STEPS
 from cliffless.passes.recomputing import with_cliffs_recomputed
 from cliffless.passes.remembering import entry_for
 from cliffless.passes.reroll.early import rolled_for_differentiation
+from cliffless.passes.reroll.leftovers import slow_to_compile
 
 _IN_ORDER = (
     Pass(reroll.run, reroll.enters),
@@ -133,6 +134,8 @@ class Pipeline:
             findings += found
             if entry and not any(finding.cause == "failure" for finding in found):
                 entry.remember(current)
+        if self.observer and "reroll" in names:
+            findings += slow_to_compile(current)
         return jaxpr if current is live else current, findings
 
     def _apply(
