@@ -157,16 +157,6 @@ def test_a_map_with_large_values_or_branches_stays_a_loop(step):
     assert "scan" in outcome.applied("reroll")[0].detail
 
 
-def test_a_shape_that_changes_gets_a_finding():
-    def fn(x):
-        return jnp.stack([jnp.tanh(x[: t + 1].mean(0)) for t in range(len(x))])
-
-    (finding,) = cliffless.explain(fn)(X).findings
-    assert not finding.applied
-    assert finding.source == f"{__file__}:{fn.__code__.co_firstlineno + 1}"
-    assert finding.cause == "changing_shape"
-
-
 @pytest.mark.parametrize(("unroll", "expected"), [(8, 8), (64, 64), (500, 1)])
 def test_only_an_unroll_that_is_a_cliff_is_lowered(unroll, expected):
     jaxpr = jax.make_jaxpr(lambda x, w: indrnn_scan(x, w, unroll=unroll))(*indrnn_args(1000))

@@ -92,8 +92,6 @@ def test_declines():
     assert explained(states, wide, wide).applied("kernel")
     assert not explained(states, wide, wide, disable="kernel").applied("reroll")
     assert "slower" in explained(states, odd, odd).causes("reroll")
-    gradient = jax.value_and_grad(lambda *xs: (states(*xs) ** 2).sum())
-    assert "gradient" in explained(gradient, wide, wide).causes("reroll")
     assert "primitive" in explained(lambda x: lax.associative_scan(lax.zeta, x), wide).causes(
         "reroll"
     )

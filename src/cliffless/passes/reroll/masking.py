@@ -6,6 +6,7 @@ A *padded* array has the true entries first along each axis, and anything at all
 operation that would mix the two is given its identity there. One without a rule gets the true part.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -127,14 +128,8 @@ class _Padder:
         return self._out.apply(lambda x: _resized(x, shape), whole)
 
     def _masked(self, atom: Atom, shape: _Shape, axes: Sequence[int], filler: Any) -> Atom:
-        def masked(x: jax.Array, *sizes: jax.Array) -> jax.Array:
-            for axis, size in zip(axes, sizes, strict=True):
-                is_true = lax.lt(lax.broadcasted_iota(np.int32, shape, axis), size)
-                x = lax.select(is_true, x, lax.full_like(x, _value_of(filler, x.dtype)))
-            return x
-
         sizes = (jaxprs.index_literal(shape_of(atom)[axis]) for axis in axes)
-        return self._out.apply(masked, self._sized(atom, shape), *sizes)
+        return self._out.apply(_masking(tuple(axes), filler), self._sized(atom, shape), *sizes)
 
     def _again(self, eqn: Eqn, column: _Column, operands: Sequence[Atom], **changes: Any) -> Var:
         result = resized(eqn.outvars[0], column.largest[-1])
@@ -225,6 +220,19 @@ _BY_NAME: dict[str, Callable[[_Padder, Eqn, _Column], Atom | None]] = {
     "concatenate": _Padder._appended,
     "pad": _Padder._spread,
 }
+
+
+@functools.cache
+def _masking(axes: _Shape, filler: Any) -> Callable[..., jax.Array]:
+    """One function for all steps, so that JAX traces it once."""
+
+    def masked(x: jax.Array, *sizes: jax.Array) -> jax.Array:
+        for axis, size in zip(axes, sizes, strict=True):
+            is_true = lax.lt(lax.broadcasted_iota(np.int32, x.shape, axis), size)
+            x = lax.select(is_true, x, lax.full_like(x, _value_of(filler, x.dtype)))
+        return x
+
+    return masked
 
 
 def _resized(x: jax.Array, shape: _Shape) -> jax.Array:
