@@ -14,7 +14,8 @@ def energy(points):
 
 
 def recomputes(fn, x, **options):
-    text = str(jax.make_jaxpr(jax.grad(cliffless.jit(fn, **options)))(x))
+    _, backward = jax.vjp(cliffless.jit(fn, **options), x)
+    text = str(jax.make_jaxpr(backward)(1.0))
     return "remat" in text or "checkpoint" in text
 
 
@@ -28,7 +29,7 @@ def recomputes(fn, x, **options):
     ],
 )
 def test_no_sort_stays_whole(fn, found):
-    x = np.round(normal(2000, 3), 2)
+    x = normal(2000, 3)
     assert_same(jax.value_and_grad(cliffless.jit(fn))(x), jax.value_and_grad(jax.jit(fn))(x))
     assert [each.applied for each in found if each.kind == "select"] == [True, True]
 

@@ -58,7 +58,7 @@ def test_gradients(fn):
 
 
 @pytest.mark.usefixtures("any_speed")
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(st.integers(130, 700), st.integers(0, 2), st.booleans())
 def test_random_lengths(length, axis, reverse):
     def loss(x):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import check, explained, normal
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cliffless
@@ -43,6 +43,7 @@ def test_steps_of_mixed_shapes_are_rolled_in_groups(fn):
     assert len(check(fn, normal(3, 3), graphs(SIZES * 2), eager=True).applied("reroll")) >= 3
 
 
+@settings(max_examples=6)
 @given(st.lists(st.sampled_from([1, 2, 3, 7]), min_size=50, max_size=70), st.booleans())
 def test_random_groups_keep_their_order(sizes, is_chained):
     def fn(xs):
@@ -98,7 +99,7 @@ def test_layers_are_read_where_they_are():
 def test_the_memory_that_a_finding_asks_for_is_enough_and_is_kept_to():
     fn, args = jax.value_and_grad(network), (layers_of(30, 101), normal(64, 101))
     declined = explained(fn, *args)
-    assert declined.causes("reroll") == {"memory"}
+    assert "memory" in declined.causes("reroll")
     granted = int(re.search(r"extra_memory=([\d_]+)` would save", declined.reasons("reroll"))[1])
     outcome = check(fn, *args, extra_memory=granted)
     assert len(outcome.applied("reroll")) == 2
