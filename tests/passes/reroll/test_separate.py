@@ -103,8 +103,8 @@ def test_the_memory_that_a_finding_asks_for_is_enough_and_is_kept_to():
     granted = int(re.search(r"extra_memory=([\d_]+)` would save", declined.reasons("reroll"))[1])
     outcome = check(fn, *args, extra_memory=granted)
     assert len(outcome.applied("reroll")) == 2
-    stock = peak_bytes(jax.jit(fn).lower(*args).compile())
-    assert peak_bytes(outcome.compiled) <= stock + max(stock / 10, 1e6) + granted
+    stock = peak_bytes(jax.jit(fn).lower(*args).compile().memory_analysis())
+    assert peak_bytes(outcome.compiled.memory_analysis()) <= stock + max(stock / 10, 1e6) + granted
 
 
 def test_donated_layers_are_updated():
