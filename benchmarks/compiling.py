@@ -35,9 +35,7 @@ def _in_a_new_process(work: Callable[..., Any], *args: Any) -> Any:
 @app.command()
 def repetitive(names: Names = None, processes: int = 3) -> None:
     """Each program against stock. Every figure is the median of new processes."""
-    print(
-        "| Program | First call, ours / stock | Tracing | Run, ours / stock | Temporaries, ours / stock |"
-    )
+    print("| Program | First call | Of which tracing | Run | Temporaries |")
     for name in names or REPETITIVE:
         samples = [_in_a_new_process(_side_by_side, name) for _ in range(processes)]
         first, stock, trace, run, stock_run, *held = map(
@@ -46,7 +44,8 @@ def repetitive(names: Names = None, processes: int = 3) -> None:
         missed = " MISSED" * (stock < REPETITIVE[name].sooner * first or stock_run < 0.95 * run)
         print(
             f"| `{name}` | {duration(first)} / {duration(stock)} ({ratio(stock, first)}) "
-            f"| {trace / first:.0%} | {duration(run)} / {duration(stock_run)} ({ratio(stock_run, run)}) "
+            f"| {trace / first:.0%} "
+            f"| {duration(run)} / {duration(stock_run)} ({ratio(stock_run, run)}) "
             f"| {' / '.join(map(size, held))} |{missed}"
         )
 

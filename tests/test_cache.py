@@ -116,7 +116,7 @@ def variant(rate=0.5, table=W, first=0, function=jnp.tanh, swapped=False):
         {"function": jax.jit(lambda x: x * 2)},
         {"swapped": True},
     ],
-    ids=str,
+    ids=["rate", "table", "first", "primitive", "call", "order"],
 )
 def test_any_change_is_a_miss(change, lower):
     lower(variant(), X)
