@@ -31,6 +31,7 @@ def configure():
 
 @pytest.fixture
 def folder(tmp_path, configure):
+    configure("jax_enable_compilation_cache", True)  # the demo and the benchmarks turn it off
     configure("jax_compilation_cache_dir", str(tmp_path))
     return tmp_path / "cliffless"
 

@@ -24,11 +24,17 @@ def outcome(candidates, written=WRITTEN, machine=CPU, **options):
 
 
 def test_each_limit_of_the_promise():
-    assert outcome([offer("kernel", 1.04, 3.9, 109 * 10**6)]) == "kernel"
+    assert outcome([offer("kernel", 1.04, 0.7, 109 * 10**6)]) == "kernel"
     assert outcome([offer("kernel", 1.06)]) == "slower"
     assert outcome([offer("kernel", 0.1, 0, 111 * 10**6)]) == "memory"
     assert outcome([offer("kernel", 0.1, 4.1)]) == "code_size"
     assert outcome([offer("kernel", 0.1, 4.1)], WRITTEN._replace(compile_seconds=30)) == "kernel"
+
+
+def test_a_form_that_is_slow_to_compile_has_to_gain_clearly():
+    assert outcome([offer("kernel", 0.7, 3.9)]) == "kernel"
+    assert outcome([offer("kernel", 0.9, 3.9)]) == "code_size"
+    assert outcome([offer("kernel", 0.9, 3.9)], WRITTEN._replace(compile_seconds=5)) == "kernel"
 
 
 def test_a_small_program_may_take_ten_microseconds_and_a_megabyte_more():

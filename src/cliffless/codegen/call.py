@@ -61,13 +61,14 @@ class Replacement(NamedTuple):
 
 
 def cpu_launch(routine: Routine) -> Launch:
-    return launch_of(handler_module(routine))
+    carried = {f"{name}.{k}": x for name, its in routine.callees.items() for k, x in its.items()}
+    return launch_of(handler_module(routine), **carried)
 
 
-def launch_of(module_text: str) -> Launch:
+def launch_of(module_text: str, **attributes: Any) -> Launch:
     loader.check_loading()
     code = compiler.object_code(module_text, host())
-    return Launch(loader.TARGET, {"code": code, "needs": host().needs})
+    return Launch(loader.TARGET, {"code": code, "needs": host().needs, **attributes})
 
 
 def describe(loop: Eqn, lanes: int) -> str:

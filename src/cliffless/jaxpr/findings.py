@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 # Why a rewrite is declined. Users' code compares with these, so one may be added but not renamed.
 Cause: TypeAlias = Literal[
     "disabled", "opt_out", "failure", "unreachable", "portable", "structure",
-    "platform", "toolchain", "self_check", "kernel_limit", "device_limit", "pallas",
+    "platform", "toolchain", "self_check", "device_limit", "pallas",
     "effect", "primitive", "parameter", "dtype", "empty", "array_size", "code_size",
     "symbolic_shape", "changing_shape", "configuration", "sharding", "accuracy", "order",
     "too_small", "slower", "large_step", "large_product", "slow_function", "memory",

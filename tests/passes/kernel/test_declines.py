@@ -9,8 +9,8 @@ from jax import lax
 
 import cliffless
 from benchmarks import bodies
+from cliffless.codegen.cpu import host
 from cliffless.jaxpr.findings import Declined
-from cliffless.passes.kernel import availability
 from cliffless.perf import machine
 
 X, W = indrnn_args()
@@ -150,7 +150,7 @@ def test_an_unsupported_cpu(monkeypatch):
     def unsupported():
         raise Declined("platform", "kernels need a CPU with AVX2 and FMA")
 
-    monkeypatch.setattr(availability, "host", unsupported)
+    monkeypatch.setattr(host, "_own_cpu", unsupported)
     assert "platform" in check(indrnn_scan, X, W).causes("kernel")
 
 

@@ -162,7 +162,9 @@ def test_a_sort_under_grad_and_vmap():
 
 
 @pytest.mark.parametrize(
-    "select", [lambda x: lax.top_k(x, 4)[0], jnp.median], ids=["top_k", "median"]
+    "select",
+    [lambda x: lax.top_k(x, 4)[0], jnp.median, lambda x: lax.top_k(x, 4)[0] + jnp.median(x * x)],
+    ids=["top_k", "median", "both"],
 )
 def test_a_kernel_calls_a_selection(select):
     def fn(x):

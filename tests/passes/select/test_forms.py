@@ -1,6 +1,7 @@
 """Every form gives stock's bits, for every type and on awkward data."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from helpers import check, normal
 from jax import lax
 
 import cliffless
-from cliffless.codegen.algorithms.select import long_rows
+from cliffless.codegen.algorithms.select import few_ranks, long_rows
 
 
 def sorted_at(*parts, axis=-1):
@@ -91,6 +92,19 @@ def test_kernels_on_every_pattern(shape, axis):
 @pytest.mark.parametrize("part", [slice(20), slice(-20, None), slice(30_000), slice(0, None, 997)])
 def test_few_and_many_ranks_of_a_long_row(part):
     selects(sorted_at(part), awkward((100_003,), pattern="any bits"))
+
+
+@pytest.mark.parametrize("part", [slice(2), slice(-2, None), 0, -2])
+@pytest.mark.parametrize("shape", [(90, 257), (9, 4096)])
+def test_one_or_two_ranks_at_an_end_take_a_pass_each(shape, part):
+    fn = sorted_at(part)
+    with mock.patch.object(few_ranks, "routine", wraps=few_ranks.routine) as routine:
+        assert "kernel" in selects(fn, awkward(shape))
+    assert routine.called
+    ours, stock = cliffless.jit(fn), jax.jit(fn)
+    for pattern in PATTERNS:
+        x = awkward(shape, pattern=pattern)
+        assert_same_bits(ours(x), stock(x))
 
 
 def test_a_bracket_that_misses_or_overflows_is_drawn_again(monkeypatch):

@@ -14,6 +14,7 @@ from cliffless.codegen import ir
 from cliffless.codegen.algorithms.quicksort import Quicksort
 from cliffless.codegen.cpu.calling import emit_call
 from cliffless.codegen.cpu.handler import Routine, pointer_at, return_if_failed
+from cliffless.codegen.cpu.loader import TARGET
 from cliffless.codegen.cpu.schedule import Schedule
 from cliffless.codegen.llvm.accesses import MOST_IN_A_REGISTER, Access
 from cliffless.codegen.llvm.emitter import GroupEmitter
@@ -40,7 +41,14 @@ def routine_of(plan: Schedule) -> Routine:
     if plan.strip is not None:
         units = plan.groups, plan.groups // plan.shares, plan.groups_per_strip
     operands, results = sum(b.parts for b in kernel.inputs), sizes + [0] * bool(plan.workspace[1])
-    return Routine(operands, results, lambda module: Thread(module, plan).emit(), *units)
+    callees = {name: call.attributes for call, name in _callees(kernel).items()}
+    return Routine(operands, results, lambda module: Thread(module, plan).emit(), *units, callees)
+
+
+def _callees(kernel: ir.Kernel) -> dict[ir.Call, str]:
+    """A name for each call of another kernel, which the loader links to it directly."""
+    calls = (call for call in ir.calls_in(kernel.body) if call.target == TARGET)
+    return {call: f"kernel_{number}" for number, call in enumerate(calls)}
 
 
 class _Group(GroupEmitter):
@@ -96,6 +104,8 @@ class _Group(GroupEmitter):
             (row,) = call.results
             self.code.builder.call(self._thread.sort_for(row), [data_of(row), I64(*row.shape)])
         else:
+            if name := self._thread.callees.get(call):
+                call = replace(call, target=name, attributes={})
             emit_call(self.code, self.code.args[0], call, data_of)
 
     def approach(self, statement: ir.Load | ir.Store, access: Access) -> None:
@@ -128,6 +138,7 @@ class Thread:
         self.plan, self._first, self._end = plan, *map(code.index, code.args[1:])
         self.firsts = ir.first_parts((*plan.kernel.inputs, *plan.kernel.outputs))
         self._sorts: dict[np.dtype | None, llvm.Function] = {}
+        self.callees = _callees(plan.kernel)
         # Loaded up front: LLVM cannot tell that the kernel's stores leave the table alone.
         self.pointers = {b: pointer_at(code, code.args[0], at) for b, at in self.firsts.items()}
 

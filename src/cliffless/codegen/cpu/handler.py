@@ -1,8 +1,9 @@
 """The one builder of modules whose entry point is an XLA FFI handler."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from llvmlite import ir as llvm
 
@@ -24,6 +25,7 @@ class Routine(NamedTuple):
         emit: Adds `run(table, first, end)` to a module, for a range of the `units` of work.
         units: None if each call says how many, by the first int32 of its first operand.
         smallest, largest: The units that are worth a thread, and that one call may be given.
+        callees: The attributes of each kernel that it calls, by the name that it calls it by.
     """
 
     operands: int
@@ -32,6 +34,7 @@ class Routine(NamedTuple):
     units: int | None = 1
     smallest: int = 1
     largest: int = 1
+    callees: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
 
 
 def handler_module(routine: Routine) -> str:

@@ -31,7 +31,7 @@ _CALLED = re.compile(re.escape(SYMBOL_PREFIX).encode() + rb"(\w+)\0")
 _lock = threading.RLock()
 _numbers = itertools.count()
 _runtime_symbols: dict[str, int] = {}
-_libraries: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+_libraries: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 _calls: list[tuple[runtime.State, Any]] = []  # each with the library that it keeps alive
 
 
@@ -70,9 +70,9 @@ def _instantiate(frame: int) -> int | None:
     if extension and _int32(extension + abi.EXTENSION_TYPE) == abi.METADATA_EXTENSION_TYPE:
         return _Handler(_runtime_symbols[runtime.EXECUTE])(frame)
     try:
-        code, needs = _attributes(frame, "code", "needs")
-        check_runs_here(needs.decode())
-        state = _new_state(code)
+        attributes = _attributes(frame)
+        check_runs_here(attributes["needs"].decode())
+        state = _new_state(attributes)
     except BaseException as error:  # ctypes would print it, and report success
         message = ctypes.create_string_buffer(f"cliffless: {error}".encode())
         reason = ctypes.addressof(message), abi.FAILED_PRECONDITION
@@ -82,16 +82,26 @@ def _instantiate(frame: int) -> int | None:
     return _call_api(frame, abi.API_STATE_SET, *fields)
 
 
-def _new_state(code: bytes) -> runtime.State:
+def _new_state(attributes: Mapping[str, bytes]) -> runtime.State:
     with _lock:
-        if (library := _libraries.get(code)) is None:
-            called = {name.decode() for name in _CALLED.findall(code)}
-            imports = {SYMBOL_PREFIX + name: handler_address(name) for name in called}
-            imports[threads.SHARE] = _runtime_symbols[threads.SHARE]
-            library = _libraries[code] = _link(code, imports, ENTRY_POINT)
+        library = _library(attributes)
         state = runtime.State(library[ENTRY_POINT])
         _calls[:] = [*(call for call in _calls if not call[0].is_dropped), (state, library)]
     return state
+
+
+def _library(attributes: Mapping[str, bytes]) -> Any:
+    """The attributes of a kernel that this one calls stand beside its own, as in `name.code`."""
+    if (library := _libraries.get(key := tuple(attributes.items()))) is not None:
+        return library
+    callees, imports = [], {threads.SHARE: _runtime_symbols[threads.SHARE]}
+    for name in map(bytes.decode, set(_CALLED.findall(attributes["code"]))):
+        own = {k.partition(".")[2]: x for k, x in attributes.items() if k.startswith(f"{name}.")}
+        callees += [_library(own)] if own else []
+        imports[SYMBOL_PREFIX + name] = callees[-1][ENTRY_POINT] if own else handler_address(name)
+    library = _libraries[key] = _link(attributes["code"], imports, ENTRY_POINT)
+    library.callees = callees  # which then live as long
+    return library
 
 
 @functools.cache
@@ -109,7 +119,7 @@ def _link(code: bytes, imports: Mapping[str, int], *exports: str) -> Any:
     return builder.link(_linker(), f"cliffless_{next(_numbers)}")
 
 
-def _attributes(frame: int, *wanted: str) -> list[bytes]:
+def _attributes(frame: int) -> dict[str, bytes]:
     count, kinds, names, values = (_word(frame + abi.FRAME_ATTRIBUTES + 8 * i) for i in range(4))
 
     def text(spans: int, index: int) -> bytes:
@@ -121,9 +131,9 @@ def _attributes(frame: int, *wanted: str) -> list[bytes]:
         for index in range(count)
         if _int32(kinds + 4 * index) == abi.STRING_KIND
     }
-    if missing := set(wanted) - given.keys():
+    if missing := {"code", "needs"} - given.keys():
         raise ValueError(f"a kernel's call lacks `{min(missing)}`")
-    return [given[name] for name in wanted]
+    return given
 
 
 def _call_api(frame: int, entry: int, *fields: int) -> int | None:
