@@ -33,7 +33,7 @@ class Plan:
         workspace_bytes: The size of a spare last result, which serves as scratch memory.
         expanded: The library calls that the kernel does itself.
         around: Given the call, the equations that take the loop's place.
-        seconds: Its estimated run time.
+        seconds, compile_seconds: Its estimated run time, and the time to make it.
     """
 
     inputs: Sequence[Atom]
@@ -45,6 +45,7 @@ class Plan:
     expanded: Sequence[Eqn] = ()
     around: Callable[[Eqn], Sequence[Eqn]] = lambda call: [call]
     seconds: float = 0
+    compile_seconds: float = 0
 
     def call(self, like: Eqn) -> Eqn:
         outputs = list(self.outputs)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from cliffless.compat import references
-from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, constants_of, is_jaxpr
+from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, aval_of, constants_of, is_jaxpr
 from cliffless.compat.tags import Tag
-from cliffless.jaxpr.atoms import identity_of, is_array, shape_of
+from cliffless.jaxpr.atoms import identity_of, is_array, literal_value, shape_of
 from cliffless.jaxpr.walk import subjaxprs
 
 # Passes run after differentiation, so a custom derivative's rules no longer matter.
@@ -42,9 +42,9 @@ class Structure:
         elif self._any_constants and references.is_access(eqn):
             params = references.pattern_of(eqn)
         elif name in _ONLY_THE_BODY_MATTERS:
-            params = self._parameter(eqn.params["call_jaxpr"])
+            params = self.parameter(eqn.params["call_jaxpr"])
         else:
-            params = tuple([(key, self._parameter(value)) for key, value in eqn.params.items()])
+            params = tuple([(key, self.parameter(value)) for key, value in eqn.params.items()])
         types = tuple([self._type(atom) for atom in (*eqn.invars, *eqn.outvars)])
         return self._number((eqn.primitive, params, types, eqn.ctx))
 
@@ -62,21 +62,26 @@ class Structure:
             self._known[id(aval)] = aval, self._number(key)
         return self._known[id(aval)][1]
 
-    def _parameter(self, value: Any) -> Hashable:
+    def literal(self, literal: Literal) -> Hashable:
+        """By value, even for an array."""
+        is_plain = isinstance(aval_of(literal).dtype, np.dtype)
+        return self.parameter(literal_value(literal)) if is_plain else identity_of(literal)
+
+    def parameter(self, value: Any) -> Hashable:
         kind: Any = type(value)
         if kind in _PLAIN_TYPES:
             return value
         if kind is Tag:
             return str(value), value.rewriter
         if isinstance(value, tuple | list):
-            return kind, tuple([self._parameter(item) for item in value])
+            return kind, tuple([self.parameter(item) for item in value])
         if is_jaxpr(value):
             return kind, self.jaxpr(value)
         if isinstance(value, float | complex | np.ndarray | np.generic):
             array = np.asarray(value)  # by bits, because 0.0 == -0.0
             return array.dtype, array.shape, array.tobytes()
         if (parts := _parts_of_callback(value)) is not None:
-            return kind, self._parameter(parts)
+            return kind, self.parameter(parts)
         try:
             hash(value)
         except TypeError:
@@ -104,7 +109,7 @@ class Structure:
             tuple(map(self._type, inputs)),
             len(jaxpr.constvars)
             if self._any_constants
-            else tuple(map(self._parameter, constants_of(jaxpr).values())),
+            else tuple(map(self.parameter, constants_of(jaxpr).values())),
             tuple((self.operation(eqn), wiring(eqn.invars)) for eqn in jaxpr.eqns),
             wiring(jaxpr.outvars),
         )

@@ -15,6 +15,7 @@ MOST_TRIES = 4  # each can take a GPU's assembler seconds
 
 _QUICK_COMPILE_SECONDS, _MOST_COMPILE_SECONDS = 0.75, 4.0
 _LEAST_GAIN_IF_SLOW = 1.25  # to compile
+_CALLS_TO_REPAY = 300
 _SLOWDOWN, _UNNOTICED_SECONDS = 1.05, 10e-6
 
 
@@ -46,6 +47,12 @@ def allowed_growth(size: int) -> int:
 def badness(estimate: Estimate) -> float:
     """A form that is slow to compile has to be much faster to run."""
     return estimate.run_seconds * max(1, estimate.compile_seconds / _QUICK_COMPILE_SECONDS) ** 2
+
+
+def repays(saved_seconds: float, compile_seconds: float, copies: int) -> bool:
+    """Whether this many forms, each of which saves and costs so much, are worth compiling."""
+    is_quick = copies * compile_seconds <= 2 * _QUICK_COMPILE_SECONDS
+    return is_quick or _CALLS_TO_REPAY * saved_seconds >= compile_seconds
 
 
 def choose(

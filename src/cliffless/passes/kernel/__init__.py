@@ -6,10 +6,10 @@
 lanes. Each lists its preconditions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from cliffless.codegen.call import Plan
+from cliffless.codegen.call import Plan, Replacement
 from cliffless.codegen.region import Neighbourhood
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr, Var, with_eqns, with_replaced
@@ -35,7 +35,7 @@ from cliffless.passes.kernel.interpreted import with_interpreters_opened
 from cliffless.passes.kernel.separate import can_copy_rows, separate_rows, with_rows_apart
 from cliffless.passes.kernel.shards import per_shard
 from cliffless.passes.kernel.unreached import unreached_loops
-from cliffless.passes.kernel.variants import Variants
+from cliffless.passes.kernel.variants import Family, Variants, calls_of
 
 
 def _is_a_loop(eqn: Eqn) -> bool:
@@ -60,14 +60,56 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
 def _run_on_one_device(
     jaxpr: Jaxpr, loops: list[Eqn], context: Context
 ) -> tuple[Jaxpr, list[Finding]]:
+    if context.gpu is not None:
+        return _with_kernels(jaxpr, loops, context, plan_gpu_kernels)
+    findings, alone = list[Finding](), replace(context, donated=frozenset())
+    for family in Variants(loops).families:
+        try:
+            replacement = family.plan(alone)
+        except Declined:
+            continue
+        if replacement is not None:
+            calls, found = _with_one_kernel(family, replacement, alone)
+            jaxpr, findings = with_replaced(jaxpr, calls), findings + found
+            loops = [loop for loop in loops if loop not in family.loops]
+    jaxpr, found = _with_kernels(jaxpr, loops, context, plan_cpu_kernels)
+    return jaxpr, findings + found
+
+
+def _with_one_kernel(
+    family: Family, replacement: Replacement, context: Context
+) -> tuple[dict[Eqn, list[Eqn]], list[Finding]]:
+    """For loops that would not repay a kernel each. Those that cannot share one stay with XLA."""
+    sharing, source = family.sharing(replacement.plans.values()), source_of([family.largest])
+    sharing = sharing if len(sharing) > 1 else []
+    calls, findings = {}, list[Finding]()
+    if sharing:
+        widest = family.widest
+        kernel, findings = _with_kernels(widest, widest.eqns, context, lambda *_: replacement)
+        detail = f"{len(sharing)} loops that differ in a size share one kernel"
+        calls, findings = (
+            calls_of(kernel, sharing),
+            [*findings, Finding("kernel", True, source, detail)],
+        )
+    if left := len(family.loops) - len(sharing):
+        detail = f"{left} loops differ in a size, and would not repay a kernel each"
+        findings.append(Finding("kernel", False, source, detail, "code_size"))
+    return calls, findings
+
+
+def _with_kernels(
+    jaxpr: Jaxpr,
+    loops: list[Eqn],
+    context: Context,
+    plan_kernels: Callable[[Eqn, Neighbourhood, Context], Replacement],
+) -> tuple[Jaxpr, list[Finding]]:
     neighbourhood = Neighbourhood(jaxpr, context)
-    plan_kernels = plan_cpu_kernels if context.gpu is None else plan_gpu_kernels
     calls: dict[Eqn, Eqn] = {}
     findings = []
     planned: dict[Eqn, Plan] = {}
     parts: dict[Eqn, Sequence[Eqn]] = {}
     unrolled: dict[Eqn, Eqn] = {}
-    variants = Variants()
+    variants = Variants(loops)
     for loop in loops:
         source, counted = source_of([loop]), as_a_scan(loop, neighbourhood.values)
         if counted is not loop and counted.params["length"] <= 1:

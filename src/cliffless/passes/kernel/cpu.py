@@ -161,6 +161,7 @@ def plan_of(options: Options, schedule: Schedule, context: Context) -> Plan:
         options.expanded,
         options.around,
         seconds=schedule.machine.seconds(usage_of(options, schedule)),
+        compile_seconds=schedule.compile_seconds,
     )
 
 
