@@ -172,7 +172,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, literals.TypedNdArray):
             return literals.TypedNdArray, (np.asarray(value), value.aval)
         if isinstance(value, core.JaxprEqnContext):
-            names = (name for name in value.__slots__ if name != "__weakref__")
+            names = (n for n in value.__slots__ if n != "__weakref__" and hasattr(value, n))
             return _context, ({name: getattr(value, name) for name in names},)
         return NotImplemented
 
