@@ -43,7 +43,7 @@ def orbit(position: jax.Array, velocity: jax.Array) -> Any:
     def pull(x: jax.Array, v: jax.Array) -> jax.Array:
         return -x / jnp.linalg.norm(x) ** 3 + 0.01 * jnp.cross(v, x)
 
-    for step in range(45):
+    for step in range(150):
         halfway = velocity + 0.01 * pull(position, velocity)
         position = position + 0.02 * halfway
         velocity = halfway + 0.01 * pull(position, halfway)

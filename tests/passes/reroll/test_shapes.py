@@ -177,6 +177,5 @@ def test_a_stack_of_layers_is_told_what_rolling_would_save_and_cost():
         return x
 
     layers = [(normal(256, 256),) * 2] * 48
-    without_kernels = cliffless.jit(fn, disable="kernel")
-    finding, *_ = cliffless.explain(without_kernels)(layers, normal(64, 256)).findings
+    (finding,) = cliffless.explain(fn)(layers, normal(64, 256)).findings
     assert "s of compiling, and would copy 25.2 MB" in finding.detail

@@ -105,14 +105,18 @@ def _form_of(wiring: Wiring, loop: Loop, new: Rolled, context: Context) -> tuple
     batch = None if operands or context.partitioned else as_one_batch(new.scan, copied)
     if batch and not (is_elementwise(new.scan.body) and kernel_for(new.scan, context)):
         return _BATCH, batch
-    unroll = unroll_of(new.scan, context, copied)
+    unroll = unroll_of(new.scan, context, copied, sum(map(bytes_of, _weights(wiring, loop))))
     return forms.describe_scan(unroll), [new.scan.with_unroll(unroll)]
+
+
+def _weights(wiring: Wiring, loop: Loop) -> list[Var]:
+    """The arguments that one step alone reads."""
+    return [var for var in wiring.separate_operands(loop) if wiring.is_argument(var)]
 
 
 def _with_trade_off(wiring: Wiring, loop: Loop, reason: Declined) -> Declined:
     """For a stack of layers: what rolling would save, and what it would cost."""
-    weights = [var for var in wiring.separate_operands(loop) if wiring.is_argument(var)]
-    if not weights:
+    if not (weights := _weights(wiring, loop)):
         return reason
     why = without_advice(reason.detail)
     saved, copied = compile_seconds(wiring, loop), loop.steps * sum(map(bytes_of, weights))

@@ -26,7 +26,7 @@ from cliffless.passes.kernel.separate import can_copy_rows
 from cliffless.perf import xla
 from cliffless.perf.choice import Candidate, Estimate, choose
 from cliffless.perf.effort import effort_of
-from cliffless.perf.machine import Machine, machine_for
+from cliffless.perf.machine import machine_for
 
 _SLOWER: dict[Cause, str] = {
     "separate_inputs": f"stacking the steps' separate inputs would be slower; {PASS_STACKED}",
@@ -34,7 +34,7 @@ _SLOWER: dict[Cause, str] = {
     "slower": f"it would be slower, as each step would store its carries; {WRITE_A_SCAN}",
 }
 
-_MOST_CACHED_BYTES = 2**20
+_MOST_CACHED_BYTES, _MOST_WEIGHT_BYTES = 2**20, 2**18  # of one step
 _MOST_REUSED_BYTES = 2**24  # more temporaries than this may be fresh pages on every call
 _BYTES_PER_LAUNCH = 1024  # that can be stacked in the time which batching saves for each
 
@@ -43,11 +43,12 @@ _BATCH_WELL = ELEMENTWISE | VIEWS | named(Kind.REDUCTION, Kind.SEARCH, Kind.PROD
 _BATCH_WELL |= {"iota", "dynamic_slice", "concatenate", "stack", "cumsum"}
 
 
-def unroll_of(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
+def unroll_of(scan: Scan, context: Context, copied_bytes: int = 0, weights: int = 0) -> int:
     """The `unroll` for a scan that replaces an unrolled loop. Raises `Declined` if it is slower.
 
-    `copied_bytes` of its inputs have to be stacked first, unless it becomes a kernel. On a CPU a
-    trip costs little, and XLA's code for several steps at once is often much slower.
+    `copied_bytes` of its inputs have to be stacked first, unless it becomes a kernel. Each step
+    reads `weights` bytes of arguments of its own. On a CPU a trip costs little, and XLA's code for
+    several steps at once is often much slower.
     """
     if context.platform != "cpu":
         return unroll_on_accelerator(scan, context)
@@ -59,7 +60,7 @@ def unroll_of(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
     fuses = carried > xla.CACHE_BYTES and not (effort.launches or effort.maths or scan.stacked)
     unthreaded = machine.seconds(step.alone) - machine.seconds(step.launched)
     extra: dict[Cause, float] = {
-        "separate_inputs": _copying_seconds(scan, context, copied_bytes, machine),
+        "separate_inputs": _copying_seconds(scan, context, copied_bytes, weights),
         "large_step": scan.length * max(0, unthreaded) * (not step.calls_a_library),
         "slower": 2 * scan.length * carried * fuses * machine.rates["streamed byte"],
     }
@@ -75,16 +76,15 @@ def unroll_of(scan: Scan, context: Context, copied_bytes: int = 0) -> int:
     return offer("kernel", kernel_for(scan, context) or float("inf"))
 
 
-def _copying_seconds(scan: Scan, context: Context, copied_bytes: int, machine: Machine) -> float:
+def _copying_seconds(scan: Scan, context: Context, copied_bytes: int, weights: int) -> float:
     """Copying a step's own rows brings them into the cache, which its products would have to."""
     stacked = sum(map(bytes_of, scan.stacked))
     is_cached = copied_bytes + stacked <= _MOST_CACHED_BYTES * scan.length
+    is_cached &= weights <= _MOST_WEIGHT_BYTES
     is_free = is_cached and stacked <= _MOST_REUSED_BYTES and effort_of(scan.body.eqns).products
-    return (
-        0
-        if is_free and can_copy_rows(context)
-        else 2 * copied_bytes * machine.rates["streamed byte"]
-    )
+    if is_free and can_copy_rows(context):
+        return 0
+    return 2 * copied_bytes * machine_for("cpu").rates["streamed byte"]
 
 
 def as_one_batch(scan: Scan, copied_bytes: int) -> list[Eqn] | None:
