@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import indrnn_args, normal, run_python
 
-from benchmarks import value_ranges
+from benchmarks import compiling, value_ranges
 from benchmarks.__main__ import faults, targets
 from benchmarks.compare import compare
 from benchmarks.estimates import Timing
@@ -100,3 +100,12 @@ def test_fitting_finds_the_rates_that_made_the_timings():
 def test_the_value_ranges_are_each_timed():
     speeds = value_ranges.speeds(jax.numpy.sin, np.float32, 64, seconds=0)
     assert speeds.keys() == value_ranges.kinds_of_values(np.float32).keys()
+
+
+@pytest.mark.any_jax
+def test_the_benchmarks_of_compiling(capsys):
+    compiling.warm(["loop_indrnn"])
+    compiling.unloading(2)
+    warm, *_, unloading = capsys.readouterr().out.splitlines()
+    assert warm.endswith("warm, 0 runs of LLVM")
+    assert unloading.startswith("2 kernels: ")

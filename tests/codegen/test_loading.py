@@ -95,6 +95,15 @@ def test_a_kernel_is_freed_with_its_last_executable():
     assert not linked() - before
 
 
+def test_a_kernel_outlives_those_that_were_linked_with_it(monkeypatch):
+    monkeypatch.setattr(loader, "_LIBRARIES_PER_LINKER", 2)
+    first = cliffless.jit(lambda x: own_loop(x, 0.5625)).lower(ARGS[0]).compile()
+    for rate in (0.51, 0.52, 0.53, 0.54, 0.55):
+        cliffless.jit(lambda x, rate=rate: own_loop(x, rate))(ARGS[0]).block_until_ready()
+        gc.collect()
+    assert_same(first(ARGS[0]), own_loop(ARGS[0], 0.5625))
+
+
 def test_independent_kernels_compile_side_by_side(monkeypatch):
     both, real = threading.Barrier(2, timeout=60), compiler.compile_object
     monkeypatch.setattr(compiler, "_workers", compiler.ThreadPoolExecutor(2))

@@ -25,6 +25,7 @@ from cliffless.jaxpr.findings import Declined
 # Executables are stored with this name. It has to change if what a kernel calls in `runtime` does.
 TARGET = "cliffless_cpu_v1"
 
+_LIBRARIES_PER_LINKER = 64
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _CALLED = re.compile(re.escape(SYMBOL_PREFIX).encode() + rb"(\w+)\0")
 
@@ -48,7 +49,7 @@ def _registration_fault() -> str | None:
     instantiate, type_info = _Handler(_instantiate), _words(24, 0, 0)
     try:
         library = _link(code, {}, *runtime.SYMBOLS)
-        _keep_for_ever(_calls, _linker(), instantiate, type_info)
+        _keep_for_ever(_calls, instantiate, type_info)
         library.detach()
         type_info[2] = library[runtime.DROP]
         _runtime_symbols.update({name: library[name] for name in runtime.SYMBOLS})
@@ -104,8 +105,9 @@ def _library(attributes: Mapping[str, bytes]) -> Any:
     return library
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """It keeps 9 kB for each library that it ever linked, and is freed with the last of them."""
     # The other linker maps code and constants apart, and aborts if they land 2 GB from each other.
     return binding.create_lljit_compiler(use_jit_link=True)
 
@@ -116,7 +118,8 @@ def _link(code: bytes, imports: Mapping[str, int], *exports: str) -> Any:
         builder.import_symbol(name, address)
     for name in exports:
         builder.export_symbol(name)
-    return builder.link(_linker(), f"cliffless_{next(_numbers)}")
+    number = next(_numbers)
+    return builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"cliffless_{number}")
 
 
 def _attributes(frame: int) -> dict[str, bytes]:
