@@ -41,7 +41,8 @@ def test_the_page_draws_its_charts_and_loads_nothing(browser, outcome, width, sc
     assert events == [file.as_uri()]
     assert MARKUP in page.title()
     assert MARKUP in page.inner_text("h1")
-    assert page.locator(".verdict").all_inner_texts() == ["select declined", "kernel applied"]
+    verdicts = page.locator(".verdict").all_inner_texts()
+    assert verdicts == ["select declined", "array_ops applied", "kernel applied"]
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
     stages, bar = outcome.report.stages, page.locator(".bar").bounding_box()["width"]
