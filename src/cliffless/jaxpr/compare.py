@@ -18,6 +18,15 @@ _ONLY_THE_BODY_MATTERS = {"custom_jvp_call", "custom_vjp_call"}
 _PLAIN_TYPES = {int, str, type(None)}
 
 
+class Mismatch(Exception):
+    """The equations do not have the form that is looked for."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Mismatch
+
+
 class Structure:
     """Numbers things so that those which compute the same get the same number.
 

@@ -9,32 +9,23 @@ from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, aval_of
 from cliffless.jaxpr import axes
 from cliffless.jaxpr.atoms import is_array, shape_of
-from cliffless.jaxpr.compare import Structure
+from cliffless.jaxpr.compare import Mismatch, Structure, require
 from cliffless.jaxpr.ops import op_of
 from cliffless.jaxpr.primitives import called_jaxpr
 
 _SIZES = {"shape", "new_sizes", "limit_indices", "slice_sizes"}  # which the result's shape implies
 
 
-class _Unlike(Exception):
-    pass
-
-
 def is_narrower(narrow: Eqn, wide: Eqn) -> bool:
     try:
         _Comparison().eqns(narrow, wide)
-    except _Unlike:
+    except Mismatch:
         return False
     return True
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise _Unlike
-
-
 def _pairs(narrow: Sequence[Atom], wide: Sequence[Atom]) -> list[tuple[Atom, Atom]]:
-    _require(len(narrow) == len(wide))
+    require(len(narrow) == len(wide))
     return list(zip(narrow, wide, strict=True))
 
 
@@ -44,11 +35,11 @@ class _Comparison:
         self._sizes: tuple[int, int] | None = None
 
     def eqns(self, narrow: Eqn, wide: Eqn) -> None:
-        _require(narrow.primitive is wide.primitive and narrow.ctx == wide.ctx and not wide.effects)
+        require(narrow.primitive is wide.primitive and narrow.ctx == wide.ctx and not wide.effects)
         operands = [self._axis(*pair) for pair in _pairs(narrow.invars, wide.invars)]
         results = [self._axis(*pair) for pair in _pairs(narrow.outvars, wide.outvars)]
         if all(axis is None for axis in (*operands, *results)):
-            _require(self._structure.operation(narrow) == self._structure.operation(wide))
+            require(self._structure.operation(narrow) == self._structure.operation(wide))
         elif wide.primitive.name == "scan":
             self._parameters(narrow, wide, {"jaxpr"})
             self._bodies(narrow.params["jaxpr"], wide.params["jaxpr"])
@@ -61,15 +52,15 @@ class _Comparison:
 
     def _axis(self, narrow: Atom, wide: Atom) -> int | None:
         """The axis along which they differ, if any."""
-        _require(is_array(narrow) and is_array(wide))
-        _require(aval_of(narrow).dtype == aval_of(wide).dtype)
-        _require(len(shape_of(narrow)) == len(shape_of(wide)))
+        require(is_array(narrow) and is_array(wide))
+        require(aval_of(narrow).dtype == aval_of(wide).dtype)
+        require(len(shape_of(narrow)) == len(shape_of(wide)))
         sizes = list(zip(shape_of(narrow), shape_of(wide), strict=True))
         differing = [axis for axis, (n, m) in enumerate(sizes) if n != m]
         for axis in differing:
             self._sizes = self._sizes or sizes[axis]
-            _require(sizes[axis] == self._sizes and 1 < sizes[axis][0] < sizes[axis][1])
-        _require(len(differing) <= 1)
+            require(sizes[axis] == self._sizes and 1 < sizes[axis][0] < sizes[axis][1])
+        require(len(differing) <= 1)
         return differing[0] if differing else None
 
     def _parameters(self, narrow: Eqn, wide: Eqn, ignored: set[str]) -> None:
@@ -79,20 +70,20 @@ class _Comparison:
             )
             for eqn in (narrow, wide)
         )
-        _require(one == other)
+        require(one == other)
 
     def _bodies(self, narrow: Jaxpr, wide: Jaxpr) -> None:
-        _require(len(narrow.eqns) == len(wide.eqns))
+        require(len(narrow.eqns) == len(wide.eqns))
         one, other = (list(jaxprs.constants_of(each).values()) for each in (narrow, wide))
-        _require(self._structure.parameter(one) == self._structure.parameter(other))
+        require(self._structure.parameter(one) == self._structure.parameter(other))
         partner = dict(_pairs([*narrow.constvars, *narrow.invars], [*wide.constvars, *wide.invars]))
 
         def require_same_values(pairs: list[tuple[Atom, Atom]]) -> None:
             for x, y in pairs:
                 if isinstance(x, Literal) and isinstance(y, Literal):
-                    _require(self._structure.literal(x) == self._structure.literal(y))
+                    require(self._structure.literal(x) == self._structure.literal(y))
                 else:
-                    _require(not isinstance(x, Literal) and partner[x] is y)
+                    require(not isinstance(x, Literal) and partner[x] is y)
 
         for small, large in zip(narrow.eqns, wide.eqns, strict=True):
             require_same_values(_pairs(small.invars, large.invars))
@@ -105,16 +96,14 @@ def _require_independence(eqn: Eqn, operands: list[int | None], results: list[in
     """Each position of a result needs only that position of the operands that differ."""
     for result, axis in zip(eqn.outvars, results, strict=True):
         links = {link.operand: link for link in _links(eqn, result)}
-        _require(axis is not None and (links or eqn.primitive.name == "iota"))
+        require(axis is not None and (links or eqn.primitive.name == "iota"))
         for position, own in enumerate(operands):
             link = links.get(position)
             if own is not None:
-                _require(link and link.kept.get(own) == axis)
+                require(link and link.kept.get(own) == axis)
             elif shape := shape_of(eqn.invars[position]):
                 along = {**link.kept, **link.shifted}.items() if link else ()
-                _require(
-                    link and link.spreads and all(shape[a] == 1 for a, b in along if b == axis)
-                )
+                require(link and link.spreads and all(shape[a] == 1 for a, b in along if b == axis))
 
 
 def _links(eqn: Eqn, result: jaxprs.Var) -> Iterator[axes.Link]:

@@ -81,6 +81,10 @@ def usage_as_written(loop: Eqn, step: Step, machine: Machine) -> Usage:
     return _of_all_steps(loop, step, machine) + streaming(loop) + stacked
 
 
+def seconds_as_written(loop: Eqn, machine: Machine) -> float:
+    return machine.seconds(usage_as_written(loop, step_of(loop, machine), machine))
+
+
 def streaming(loop: Eqn) -> Usage:
     """The traffic of a scan's sequences and stacked results, which any form has."""
     sequences = Scan(loop).sequences if loop.primitive.name == "scan" else ()

@@ -35,7 +35,7 @@ from cliffless.passes.kernel.interpreted import with_interpreters_opened
 from cliffless.passes.kernel.separate import can_copy_rows, separate_rows, with_rows_apart
 from cliffless.passes.kernel.shards import per_shard
 from cliffless.passes.kernel.unreached import unreached_loops
-from cliffless.passes.kernel.variants import Family, Variants, calls_of
+from cliffless.passes.kernel.variants import Family, Variants, calls_of, families_of
 
 
 def _is_a_loop(eqn: Eqn) -> bool:
@@ -63,7 +63,7 @@ def _run_on_one_device(
     if context.gpu is not None:
         return _with_kernels(jaxpr, loops, context, plan_gpu_kernels)
     findings, alone = list[Finding](), replace(context, donated=frozenset())
-    for family in Variants(loops).families:
+    for family in families_of(loops):
         try:
             replacement = family.plan(alone)
         except Declined:
@@ -81,17 +81,14 @@ def _with_one_kernel(
 ) -> tuple[dict[Eqn, list[Eqn]], list[Finding]]:
     """For loops that would not repay a kernel each. Those that cannot share one stay with XLA."""
     sharing, source = family.sharing(replacement.plans.values()), source_of([family.largest])
-    sharing = sharing if len(sharing) > 1 else []
     calls, findings = {}, list[Finding]()
-    if sharing:
+    if len(sharing) > 1:
         widest = family.widest
         kernel, findings = _with_kernels(widest, widest.eqns, context, lambda *_: replacement)
-        detail = f"{len(sharing)} loops that differ in a size share one kernel"
-        calls, findings = (
-            calls_of(kernel, sharing),
-            [*findings, Finding("kernel", True, source, detail)],
-        )
-    if left := len(family.loops) - len(sharing):
+        calls = calls_of(kernel, sharing)
+        detail = f"{len(calls)} loops that differ in a size share one kernel"
+        findings.append(Finding("kernel", True, source, detail))
+    if left := len(family.loops) - len(calls):
         detail = f"{left} loops differ in a size, and would not repay a kernel each"
         findings.append(Finding("kernel", False, source, detail, "code_size"))
     return calls, findings
@@ -109,7 +106,7 @@ def _with_kernels(
     planned: dict[Eqn, Plan] = {}
     parts: dict[Eqn, Sequence[Eqn]] = {}
     unrolled: dict[Eqn, Eqn] = {}
-    variants = Variants(loops)
+    variants = Variants()
     for loop in loops:
         source, counted = source_of([loop]), as_a_scan(loop, neighbourhood.values)
         if counted is not loop and counted.params["length"] <= 1:

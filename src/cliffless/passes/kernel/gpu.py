@@ -55,7 +55,7 @@ def plan_gpu_kernels(loop: Eqn, around: Neighbourhood, context: Context) -> Repl
         return region, tidied(body, "gpu"), expanded
 
     region, body, expanded = prepared(loop, around)
-    seconds = machine.seconds(xla.usage_as_written(loop, xla.step_of(loop, machine), machine))
+    seconds = xla.seconds_as_written(loop, machine)
     written = Estimate(seconds, peak_bytes=plan.bytes_as_written(loop, body))
     try:
         whole = {loop: offered(loop, region, body, expanded, context)}

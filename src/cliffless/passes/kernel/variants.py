@@ -40,27 +40,16 @@ _FEWEST, _LARGEST_RATIO = 3, 4
 class Variants:
     """Planning takes as long as XLA takes to compile a loop, so one's decline serves the others."""
 
-    def __init__(self, loops: Sequence[Eqn]) -> None:
-        self._kinds = {loop: _kind(loop) for loop in loops} if len(loops) > 1 else {}
+    def __init__(self) -> None:
         self._declined: dict[Hashable, tuple[int, Declined]] = {}
-        self._families: defaultdict[Hashable, list[Eqn]] = defaultdict(list)
-        for loop, kind in self._kinds.items():
-            self._families[kind].append(loop)
-
-    @property
-    def families(self) -> list["Family"]:
-        scans = (each for each in self._families.values() if each[0].primitive.name == "scan")
-        return [
-            Family(each) for each in scans if _count_sizes(each) >= _FEWEST and not each[0].effects
-        ]
 
     def decline(self, loop: Eqn, reason: Declined) -> None:
-        if reason.cause in ("slower", "code_size") and loop in self._kinds:
-            self._declined.setdefault(self._kinds[loop], (argument_bytes(loop), reason))
+        if reason.cause in ("slower", "code_size"):
+            self._declined.setdefault(_kind(loop), (argument_bytes(loop), reason))
 
     def check(self, loop: Eqn) -> None:
         """Raises `Declined` if a kernel did not pay for such a loop of about this size."""
-        if found := self._declined.get(self._kinds.get(loop)):
+        if self._declined and (found := self._declined.get(_kind(loop))):
             small, large = sorted((found[0], argument_bytes(loop)))
             if large <= _LARGEST_RATIO * small:
                 raise found[1]
@@ -79,7 +68,9 @@ class Family:
         (loop,) = self.widest.eqns
         replacement = plan_cpu_kernels(loop, Neighbourhood(self.widest, context), context)
         plans = replacement.plans.values()
-        saved = _seconds_as_written(loop) - sum(plan.seconds for plan in plans)
+        saved = xla.seconds_as_written(loop, machine_for("cpu")) - sum(
+            plan.seconds for plan in plans
+        )
         compiling = sum(plan.compile_seconds for plan in plans)
         return None if repays(saved, compiling, _count_sizes(self.loops)) else replacement
 
@@ -87,7 +78,7 @@ class Family:
         """The loops that can take the largest one's kernel, and gain by it."""
         (wide,), seconds = self.widest.eqns, sum(plan.seconds for plan in plans)
         arrays = (*wide.invars, *wide.outvars)
-        room = allowed_growth(sum(map(argument_bytes, self.loops)))
+        room, machine = allowed_growth(sum(map(argument_bytes, self.loops))), machine_for("cpu")
 
         def can_share(loop: Eqn) -> bool:
             if not is_narrower(loop, wide):
@@ -95,11 +86,23 @@ class Family:
             pairs = zip((*loop.invars, *loop.outvars), arrays, strict=True)
             padded = [y for x, y in pairs if shape_of(x) != shape_of(y)]
             added = sum(map(bytes_of, padded))
-            copying = 2 * added * machine_for("cpu").rates["streamed byte"]
+            copying = 2 * added * machine.rates["streamed byte"]
             is_plain = all(aval_of(x).dtype in ir.DTYPES for x in padded)
-            return is_plain and added <= room and seconds + copying < _seconds_as_written(loop)
+            fits = is_plain and added <= room
+            return fits and seconds + copying < xla.seconds_as_written(loop, machine)
 
         return list(filter(can_share, self.loops))
+
+
+def families_of(loops: Sequence[Eqn]) -> list[Family]:
+    scans = [loop for loop in loops if loop.primitive.name == "scan"]
+    if _count_sizes(scans) < _FEWEST:  # which spares most programs a walk of each body
+        return []
+    by_kind: defaultdict[Hashable, list[Eqn]] = defaultdict(list)
+    for scan in scans:
+        by_kind[_kind(scan)].append(scan)
+    varied = (each for each in by_kind.values() if _count_sizes(each) >= _FEWEST)
+    return [Family(each) for each in varied if not each[0].effects]
 
 
 def calls_of(kernel: Jaxpr, loops: Sequence[Eqn]) -> dict[Eqn, list[Eqn]]:
@@ -135,11 +138,6 @@ def _padded(shape: tuple[int, ...], x: Any, earlier: Any = 0) -> Any:
 
 def _cut(shape: tuple[int, ...], x: Any) -> Any:
     return lax.slice(x, [0] * len(shape), shape)
-
-
-def _seconds_as_written(loop: Eqn) -> float:
-    machine = machine_for("cpu")
-    return machine.seconds(xla.usage_as_written(loop, xla.step_of(loop, machine), machine))
 
 
 def _fresh(atoms: Sequence[Atom]) -> list[Var]:

@@ -18,12 +18,13 @@ from cliffless.codegen.lower.support import LOWERED
 from cliffless.compat.jaxprs import Atom, Eqn, Var, aval_of, new_eqn
 from cliffless.jaxpr.atoms import identity_of, is_array, resized, shape_of, size_of
 from cliffless.jaxpr.build import Builder
+from cliffless.jaxpr.compare import Mismatch
 from cliffless.jaxpr.dataflow import producers, variables
 from cliffless.jaxpr.ops import IDENTITIES, op_of
 from cliffless.jaxpr.primitives import sides_of
 from cliffless.passes.reroll.levels import rows
 from cliffless.passes.reroll.levels.rows import Piece, Rows
-from cliffless.passes.reroll.trees.instances import Mismatch, operand_axes, with_size
+from cliffless.passes.reroll.trees.instances import operand_axes, with_size
 
 _MOST_PIECES, _DEEPEST = 12, 32
 _MOST_TERMS = 16  # a library is better at a larger product

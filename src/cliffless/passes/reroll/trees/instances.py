@@ -5,13 +5,10 @@ from typing import Any, NamedTuple
 
 from cliffless.compat.jaxprs import Atom, Eqn, Literal, Var, aval_of
 from cliffless.jaxpr.atoms import identity_of, resized, shape_of
+from cliffless.jaxpr.compare import require
 from cliffless.jaxpr.ops import VIEWS, Kind, op_of
 
 _SHAPES = "shape", "new_sizes", "limit_indices"
-
-
-class Mismatch(Exception):
-    """The equations are not such a tree."""
 
 
 class Leaf(NamedTuple):
@@ -119,11 +116,6 @@ class _Same(NamedTuple):
 def with_size(shape: Sequence[int], axis: int | None, *sizes: int) -> tuple[int, ...]:
     """The shape with these sizes in the place of that axis, if there is one."""
     return tuple(shape) if axis is None else (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Mismatch
 
 
 def operand_axes(eqn: Eqn, result: Var, axis: int | None) -> list[int | None]:

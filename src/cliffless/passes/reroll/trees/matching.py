@@ -14,8 +14,9 @@ from typing import NamedTuple
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Atom, Eqn, Jaxpr, Literal, Var
 from cliffless.jaxpr.atoms import literal_value, resized, shape_of, size_of
+from cliffless.jaxpr.compare import Mismatch, require
 from cliffless.jaxpr.dataflow import producers, variables
-from cliffless.passes.reroll.trees.instances import Instance, Leaf, Mismatch, require, with_size
+from cliffless.passes.reroll.trees.instances import Instance, Leaf, with_size
 
 _SHORTEST = 16  # so that the first levels have several pairs
 
