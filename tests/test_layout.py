@@ -7,7 +7,7 @@ from helpers import ROOT
 
 pytestmark = pytest.mark.any_jax
 PACKAGE = ROOT / "src" / "cliffless"
-LAYERS = ["compat", "jaxpr", "counting", "perf", "decompositions", "codegen", "passes"]
+LAYERS = ["compat", "jaxpr", "counting", "perf", "profiling", "decompositions", "codegen", "passes"]
 LAYERS += ["stablehlo", "report", "api", "cli"]
 
 

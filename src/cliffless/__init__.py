@@ -7,6 +7,7 @@ from cliffless.api.explain import explain
 from cliffless.api.install import install, opt_out, uninstall
 from cliffless.api.jit import jit
 from cliffless.api.optimize import optimize_stablehlo
+from cliffless.api.profile import Profile, profile
 from cliffless.api.report import Report
 from cliffless.api.verify import Measurement, Verification, verify
 from cliffless.api.with_cost import with_cost
@@ -14,6 +15,8 @@ from cliffless.counting.call import Call
 from cliffless.counting.result import Cost, Figures
 from cliffless.counting.tally import Unknown
 from cliffless.jaxpr.findings import CliffWarning, Finding
+from cliffless.profiling.peaks import Peak
+from cliffless.profiling.result import Line, PossibleCliff
 
 __all__ = [
     "Call",
@@ -23,7 +26,11 @@ __all__ = [
     "Difference",
     "Figures",
     "Finding",
+    "Line",
     "Measurement",
+    "Peak",
+    "PossibleCliff",
+    "Profile",
     "Report",
     "Unknown",
     "Verification",
@@ -34,6 +41,7 @@ __all__ = [
     "jit",
     "opt_out",
     "optimize_stablehlo",
+    "profile",
     "register_cost",
     "uninstall",
     "verify",

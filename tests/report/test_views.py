@@ -81,11 +81,11 @@ def test_a_failure_gives_no_advice():
 @pytest.mark.parametrize(
     ("kind", "roof"),
     [
-        ("NVIDIA H100 80GB HBM3", "h100, from"),
+        ("NVIDIA H100 80GB HBM3", "the h100 data sheet"),
         ("TPU v5 lite", "tpu-v5e"),
         ("TPU v5", "tpu-v5p"),
         ("tpu-v6e", "tpu-v6e"),
-        ("cpu", "This CPU"),
+        ("cpu", "this CPU"),
         ("Radeon", "not known"),
     ],
 )

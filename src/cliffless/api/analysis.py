@@ -7,7 +7,7 @@ from typing import Any
 
 from cliffless.api import counting
 from cliffless.compat.collector import collection_paused
-from cliffless.counting.marks import ATTRIBUTE
+from cliffless.counting.marks import ATTRIBUTE, KERNEL
 from cliffless.counting.tally import tally
 from cliffless.jaxpr.findings import CliffWarning
 
@@ -30,7 +30,7 @@ class Analysis(dict[str, float]):
 
 
 def has_a_kernel(stage: Any) -> bool:
-    return f'{ATTRIBUTE}="name=cliffless_' in stage.as_text()
+    return f'{ATTRIBUTE}="name={KERNEL}' in stage.as_text()
 
 
 def cost_analysis(stage: Any, xlas_own: Callable[[], Any]) -> Any:
@@ -49,7 +49,7 @@ def cost_analysis(stage: Any, xlas_own: Callable[[], Any]) -> Any:
 def _counted(stage: Any, xlas_own: Callable[[], Any]) -> dict[str, float]:
     is_lowering = hasattr(stage, "compile")
     program = counting.of_lowering(stage) if is_lowering else counting.of_executable(stage)
-    copies = program.devices if program.is_partitioned else 1
+    copies = program.copies
     total = tally(program.tree(detailed=True), devices=copies)
     times = copies if is_lowering else 1
     totals = {

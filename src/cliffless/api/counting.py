@@ -13,7 +13,7 @@ from cliffless.api import absent, parsing, reading
 from cliffless.compat import hook, libraries, scopes, tags
 from cliffless.compat.collector import collection_paused
 from cliffless.compat.jaxprs import Jaxpr
-from cliffless.compat.lowered import lowered_platform, peak_bytes, serialised_hlo
+from cliffless.compat.lowered import local_devices, lowered_platform, peak_bytes, serialised_hlo
 from cliffless.counting.hlo.module import read_module
 from cliffless.counting.kernels import has_pallas_call, with_pallas_marks
 from cliffless.counting.model.reader import read_tree
@@ -49,11 +49,12 @@ def _count_jitted(
 
 
 @collection_paused()
-def count_executable(executable: Any, jaxpr: Jaxpr, device: Any) -> Cost:
+def count_executable(executable: Any, jaxpr: Jaxpr) -> tuple[Program, Cost]:
     """Of a program that JAX has just compiled from this jaxpr."""
-    platform = device and device.platform
+    platform = next((device.platform for device in local_devices(executable)), None)
     written = read_tree(jaxpr.eqns, "cuda" if platform == "gpu" else platform, jaxpr)
-    return summarise(of_executable(executable), written, TripCounts(None), None)
+    program = of_executable(executable)
+    return program, summarise(program, written, TripCounts(None), None)
 
 
 @collection_paused()

@@ -24,6 +24,7 @@ try:
     # Loaded now, LLVM included, so that no first call pays for it.
     from cliffless.api import counting as counting
     from cliffless.api import optimising as optimising
+    from cliffless.api import profiling as profiling
     from cliffless.api import recorder as recorder
     from cliffless.api import session as session
     from cliffless.api import trials as trials

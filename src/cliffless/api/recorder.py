@@ -1,5 +1,6 @@
 """Keeping a report of each program that JAX compiles."""
 
+import functools
 import os
 import threading
 import time
@@ -7,7 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
@@ -15,12 +16,19 @@ from cliffless.api import counting
 from cliffless.api.report import Report
 from cliffless.compat import scopes
 from cliffless.compat.jaxprs import Jaxpr
-from cliffless.compat.lowered import first_device, peak_bytes
+from cliffless.compat.lowered import local_devices, peak_bytes
 from cliffless.compat.sources import calling_line, definition_of
+from cliffless.counting.result import Cost
+from cliffless.counting.summary import Program
 from cliffless.jaxpr.findings import CliffWarning, Finding
 from cliffless.jaxpr.sources import UNKNOWN_SOURCE, nearer_the_user
+from cliffless.jaxpr.walk import has_a_users_line
 
 EAGER = "eager operations"
+Count: TypeAlias = Callable[[], tuple[Program, Cost]]
+# It is told of each executable that can run, and may have it counted.
+OnCompiled: TypeAlias = Callable[[Report, Any, Count], None]
+
 _TRACE_EVENT = "/jax/core/compile/jaxpr_trace_duration"
 
 
@@ -46,9 +54,10 @@ class Recorder:
         process: This one's number under `jax.distributed`, which is gone when Python exits.
     """
 
-    def __init__(self, *, counts: bool) -> None:
+    def __init__(self, *, counts: bool, on_compiled: OnCompiled | None = None) -> None:
         self.peak_bytes, self.own_seconds, self.process = 0, 0.0, 0
         self._counts, self._lock, self._pending = counts, threading.Lock(), _Pending()
+        self._on_compiled = on_compiled
         self._reports: dict[tuple[str, str], Report] = {}
 
     def __enter__(self) -> "Recorder":
@@ -76,13 +85,14 @@ class Recorder:
         try:
             memory = executable.memory_analysis()
             peak = 0 if memory is None else peak_bytes(memory)
-            if (device := first_device(executable)) is not None:
-                report, self.process = (
-                    replace(report, device=device.device_kind),
-                    device.process_index,
-                )
+            for device in local_devices(executable)[:1]:
+                report = replace(report, device=device.device_kind)
+                self.process = device.process_index
+            count = functools.cache(lambda: counting.count_executable(executable, jaxpr))
+            if self._on_compiled is not None and local_devices(executable):
+                self._on_compiled(report, executable, count)
             if self._counts and report.name != EAGER:
-                report = replace(report, cost=counting.count_executable(executable, jaxpr, device))
+                report = replace(report, cost=count()[1])
         except Exception as error:  # a report that lacks a figure must not end the user's run
             message = f"cliffless: the report has no cost for {report.name} ({error!r})."
             warnings.warn(message, CliffWarning, stacklevel=2)
@@ -141,7 +151,8 @@ class _Build:
         }
         caller = calling_line() or UNKNOWN_SOURCE
         if source is None:
-            name, source = (name, caller) if findings else (EAGER, "")
+            is_the_users = findings or has_a_users_line(self._jaxpr)
+            name, source = (name, caller) if is_the_users else (EAGER, "")
         elif name == "<lambda>":
             name = f"lambda at {os.path.basename(source)}"
         findings = nearer_the_user(findings, caller)

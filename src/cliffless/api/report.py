@@ -8,6 +8,7 @@ from typing import Any
 from cliffless.api.absent import Compilation
 from cliffless.counting.result import Cost
 from cliffless.jaxpr.findings import Finding
+from cliffless.profiling.result import Timing
 from cliffless.report import document, page, terminal
 
 
@@ -23,6 +24,8 @@ class Report:
         cost: Of the compiled program, if it was compiled.
         device: The kind of device that it was compiled for.
         compilations: How many the times are summed over.
+        calls: How many "running" is summed over, if they were counted.
+        timing: The mean call by source line, if it was profiled.
     """
 
     findings: tuple[Finding, ...] = ()
@@ -34,6 +37,8 @@ class Report:
     cost: Cost | None = None
     device: str = ""
     compilations: int = 1
+    calls: int | None = None
+    timing: Timing | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `save` writes as JSON."""

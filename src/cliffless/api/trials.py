@@ -13,7 +13,7 @@ from jax.experimental.multihost_utils import process_allgather
 
 from cliffless.api import measure
 from cliffless.api.differences import Difference, differences
-from cliffless.api.recorder import EAGER, Recorder, merged
+from cliffless.api.recorder import EAGER, OnCompiled, Recorder, merged
 from cliffless.api.report import Report
 from cliffless.api.session import Session
 from cliffless.compat import scopes
@@ -35,29 +35,38 @@ class Run:
 
 
 class Trial:
+    """A function and its arguments. `command` is who asks, for an error."""
+
     def __init__(
         self,
+        command: str,
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         pipeline: Pipeline | None,
-        rtol: float | None,
-        atol: float | None,
+        tolerances: tuple[float | None, float | None] = (None, None),
     ) -> None:
         for leaf in jax.tree.leaves((args, kwargs)):
             if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
-                raise TypeError(f"verify runs the function, so it needs arrays, not {leaf!r}.")
+                raise TypeError(f"{command} runs the function, so it needs arrays, not {leaf!r}.")
         self._fn, self._arguments = as_jitted(fn), (args, kwargs)
         self._name = str(getattr(fn, "__name__", type(fn).__name__))
-        self._pipeline, self._tolerances = pipeline, (rtol, atol)
+        self._pipeline, self._tolerances = pipeline, tolerances
+        self._spare: tuple[list[Any], dict[str, Any]] | None = None
         with scopes.in_thread(scopes.STOCK):
             measure.start_jax()
 
-    def with_passes(self, passes: tuple[str, ...] = PASS_NAMES, *, counts: bool = False) -> Run:
+    def with_passes(
+        self,
+        passes: tuple[str, ...] = PASS_NAMES,
+        *,
+        counts: bool = False,
+        on_compiled: OnCompiled | None = None,
+    ) -> Run:
         """A new session with these passes. It shares no entry of JAX's caches with any other."""
         args, kwargs = arguments = self._copied_arguments()
         given = jax.tree.leaves(arguments)
-        with Recorder(counts=counts) as recorder:
+        with Recorder(counts=counts, on_compiled=on_compiled) as recorder:
             session = Session(self._pipeline, recorder, passes if self._pipeline else ())
             with scopes.in_thread(session):
                 started = time.perf_counter()
@@ -80,28 +89,29 @@ class Trial:
             found += differences(value, ours.changed.get(path), *self._tolerances, root=path)
         return found
 
+    def prepare(self) -> None:
+        """Makes the arguments for the next `call`, unless those of the last have survived it."""
+        leaves = jax.tree.leaves(self._spare)
+        if self._spare is None or any(isinstance(x, jax.Array) and _is_gone(x) for x in leaves):
+            self._spare = self._copied_arguments()
+
+    def call(self, run: Run) -> Any:
+        """A later call of what that run compiled."""
+        assert self._spare is not None
+        with scopes.in_thread(run.session):
+            return self._fn(*self._spare[0], **self._spare[1])
+
     def run_times(self, runs: Sequence[Run], seconds: float) -> list[float]:
-        arguments = self._copied_arguments()
-
-        def replace_donated() -> None:
-            nonlocal arguments
-            if any(isinstance(x, jax.Array) and _is_gone(x) for x in jax.tree.leaves(arguments)):
-                arguments = self._copied_arguments()
-
-        def call(session: Session) -> Any:
-            with scopes.in_thread(session):
-                return self._fn(*arguments[0], **arguments[1])
-
-        calls = [functools.partial(call, run.session) for run in runs]
-        budget = None if self._spans_processes(runs[0]) else seconds
-        return measure.run_times(calls, budget, before_each=replace_donated)
+        calls = [functools.partial(self.call, run) for run in runs]
+        budget = None if self.spans_processes(runs[0]) else seconds
+        return measure.run_times(calls, budget, before_each=self.prepare)
 
     def first_faulty_pass(self, stock: Run, found: Sequence[Difference]) -> str | None:
         """The first pass that changes the results. Each chooses as it did in the whole pipeline."""
 
         def has_mismatch(found: Sequence[Difference]) -> bool:
             here = np.array(any(each.mismatches for each in found))
-            return bool((process_allgather(here) if self._spans_processes(stock) else here).any())
+            return bool((process_allgather(here) if self.spans_processes(stock) else here).any())
 
         def differs(count: int) -> bool:
             return has_mismatch(self.differences(stock, self.with_passes(PASS_NAMES[:count])))
@@ -124,7 +134,7 @@ class Trial:
                 stock.result, self._fn(*args, **kwargs), *self._tolerances, root="result"
             )
 
-    def _spans_processes(self, run: Run) -> bool:
+    def spans_processes(self, run: Run) -> bool:
         """Then every process has to make the same calls, or one would wait for ever."""
         leaves = jax.tree.leaves((self._arguments, run.result))
         arrays = (x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.Ref))

@@ -122,7 +122,8 @@ def verify(
 
     def compare(*args: Any, **kwargs: Any) -> Verification:
         engine.require_internals()
-        trial = engine.trials.Trial(fn, args, kwargs, engine.make_pipeline(), rtol, atol)
+        pipeline = engine.make_pipeline()
+        trial = engine.trials.Trial("verify", fn, args, kwargs, pipeline, (rtol, atol))
         ours, stock = trial.with_passes(counts=True), trial.as_stock()
         found = tuple(trial.differences(stock, ours))
         measured = [

@@ -30,6 +30,9 @@ def run(
     ] = None,
     disable: Disable = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print no summary at the end.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Measure each program's time, by source line.")
+    ] = False,
 ) -> None:
     """Run a script with cliffless on for every jit, and list what changed.
 
@@ -50,6 +53,7 @@ def run(
         "report": report and os.path.abspath(report),  # the script may change its directory
         "disable": disable or [],
         "quiet": quiet,
+        "profile": profile,
         "search_path": search_path,
     }
     startup = str(Path(__file__).with_name("startup"))

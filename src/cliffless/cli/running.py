@@ -12,17 +12,23 @@ from cliffless.report import document, page, terminal
 
 
 class Run:
-    def __init__(self, title: str, report: str | None, disable: list[str], quiet: bool) -> None:
+    def __init__(
+        self, title: str, report: str | None, disable: list[str], quiet: bool, profile: bool
+    ) -> None:
         self._title, self._file, self._quiet = title, report, quiet
-        self._recorder = None
+        self._recorder = self._profiler = None
         if engine.make_pipeline() is not None:
-            self._recorder = engine.recorder.Recorder(counts=report is not None).__enter__()
+            self._profiler = engine.profiling.ProcessProfiler() if profile else None
+            watch = self._profiler.watch if self._profiler else None
+            recorder = engine.recorder.Recorder(counts=report is not None, on_compiled=watch)
+            self._recorder = recorder.__enter__()
             engine.session.record_process(self._recorder)
         install(disable=disable)
 
     def finish(self) -> None:
         """Prints the summary and writes the report, without changing the script's exit status."""
         reports: list[Report] = self._recorder.reports if self._recorder else []
+        reports = self._profiler.with_times(reports) if self._profiler else reports
         lines = terminal.summary_lines(reports) if self._recorder else ["cliffless was off."]
         lines = [] if self._quiet else ["", *lines]
         if self._file is not None:

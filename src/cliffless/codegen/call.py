@@ -74,4 +74,4 @@ def launch_of(module_text: str, **attributes: Any) -> Launch:
 
 def describe(loop: Eqn, lanes: int) -> str:
     steps = f"{loop.params['length']} steps" if "length" in loop.params else "a while loop's steps"
-    return f"{steps} over {lanes} lane{'s' * (lanes != 1)} run as one"
+    return f"{steps} run as one" if lanes == 1 else f"{steps} over {lanes} lanes run as one"

@@ -30,17 +30,15 @@ def peak_bytes(memory: Any) -> int:
 
 def serialised_hlo(executable: Any) -> bytes | None:
     """Of a program for one CPU device. It spares printing the module and parsing it again."""
-    device = first_device(executable)
-    if device is None or device.platform != "cpu" or jax.process_count() > 1:
+    devices = local_devices(executable)
+    if len(devices) != 1 or devices[0].platform != "cpu" or jax.process_count() > 1:
         return None
-    loaded = executable.runtime_executable()
-    is_alone = len(loaded.local_devices()) == 1
-    return loaded.hlo_modules()[0].as_serialized_hlo_module_proto() if is_alone else None
+    return executable.runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto()
 
 
-def first_device(executable: Any) -> Any:
-    """Of this process's own. None if it was compiled for a device that is absent."""
+def local_devices(executable: Any) -> list[Any]:
+    """This process's own. There are none if it was compiled for a device that is absent."""
     try:
-        return executable.runtime_executable().local_devices()[0]
-    except (AttributeError, IndexError):
-        return None
+        return executable.runtime_executable().local_devices()
+    except AttributeError:
+        return []

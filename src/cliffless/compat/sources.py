@@ -5,6 +5,7 @@ import os
 import re
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax._src import source_info_util, traceback_util
@@ -13,6 +14,7 @@ from cliffless.compat.jaxprs import Eqn, Jaxpr
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _LIBRARY = re.compile(r"\b(site|dist)-packages\b")
+_ROUTINES = re.compile(r"_src.(numpy(?!.sorting)|scipy|random|third_party)\b")
 
 # The wrapper and the hook are not the user's code, in locations or in tracebacks.
 source_info_util.register_exclusion(os.path.dirname(__file__))
@@ -67,6 +69,25 @@ def library_line(eqn: Eqn) -> str | None:
     if frame is None or not (folder := _LIBRARY.search(frame.file_name)):
         return None
     return f"{frame.file_name[folder.end() + 1 :]}:{frame.start_line}"
+
+
+def is_in_a_tree(eqn: Eqn) -> bool:
+    """Whether `associative_scan` made it, or the function that it was given."""
+    return any(
+        frame.file_name.startswith(_JAX) and frame.function_name.startswith("associative_scan")
+        for frame in _frames(eqn)
+    )
+
+
+def is_in_a_routine(eqn: Eqn) -> bool:
+    """Whether one of JAX's numerical functions made it, such as `searchsorted` or `cg`."""
+    innermost = itertools.takewhile(lambda frame: frame.file_name.startswith(_JAX), _frames(eqn))
+    return any(_ROUTINES.match(frame.file_name, len(_JAX)) for frame in innermost)
+
+
+def _frames(eqn: Eqn) -> list[Any]:
+    """JAX's own too, innermost first."""
+    return eqn.source_info.traceback.frames if eqn.source_info.traceback else []
 
 
 def hide_from_locations(file: str) -> None:

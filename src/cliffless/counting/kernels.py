@@ -9,7 +9,7 @@ from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr
 from cliffless.compat.sources import in_scope, is_library
 from cliffless.counting.marking import marked, with_mark
-from cliffless.counting.marks import Mark, safe_name
+from cliffless.counting.marks import KERNEL, Mark, safe_name
 from cliffless.counting.model.control import holds, runs_of
 from cliffless.counting.model.reader import estimate_of, mark_of, read_tree
 from cliffless.counting.outline import body_of, scope_for
@@ -25,7 +25,7 @@ def with_own_cost(call: Eqn, name: str, replaced: Sequence[Eqn], around: Jaxpr |
     tree = read_tree(replaced, "cpu", around)
     total = tally(tree)
     work = total.work.rounded()
-    mark = Mark(f"cliffless_{name}", work.flops, work.transcendentals)
+    mark = Mark(KERNEL + name, work.flops, work.transcendentals)
     match list(total.unknown.items()):
         case []:
             return with_mark(call, mark)

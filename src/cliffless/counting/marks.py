@@ -16,6 +16,7 @@ from urllib.parse import parse_qsl, urlencode
 from cliffless.jaxpr.work import Work
 
 ATTRIBUTE = "cliffless_cost"
+KERNEL = "cliffless_"  # how the names of our own kernels start, in marks and as calls' targets
 _SCOPE = re.compile(r"with_cost\[([^\]]*)\]")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from cliffless.counting import table
 from cliffless.counting.devices import device_for
+from cliffless.counting.marks import KERNEL
 from cliffless.counting.tally import Place, Unknown
 
 
@@ -67,6 +68,11 @@ class Cost(Figures):
     def by_source(self) -> dict[str, Figures]:
         return self._grouped("source")
 
+    @property
+    def by_kernel(self) -> dict[str, Figures]:
+        """Generated kernels alone, by their source lines."""
+        return self._grouped("source", only=KERNEL)
+
     def roofline_seconds(self, device: str | tuple[float, float]) -> float:
         """The time at a device's peak speeds: by name, or as (FLOPs, bytes) per second."""
         return max(self._seconds(device))
@@ -83,8 +89,8 @@ class Cost(Figures):
             "unknown": [{**asdict(each), "description": str(each)} for each in self.unknown],
             "notes": list(self.notes),
             **{
-                f"by_{key}": {name: asdict(part) for name, part in self._grouped(key).items()}
-                for key in Place._fields
+                key: {name: asdict(part) for name, part in getattr(self, key).items()}
+                for key in ("by_operation", "by_scope", "by_source", "by_kernel")
             },
         }
 
@@ -109,10 +115,11 @@ class Cost(Figures):
         limit = "compute" if computing >= moving else "memory"
         return {"device": device, "seconds": max(computing, moving), "limit": limit}
 
-    def _grouped(self, key: str) -> dict[str, Figures]:
-        """The costliest first."""
+    def _grouped(self, key: str, only: str = "") -> dict[str, Figures]:
+        """The costliest first, of the operations whose names start with `only`."""
         sums: dict[str, Counter[str]] = {}
         for place, figures in self._places.items():
-            sums.setdefault(getattr(place, key), Counter()).update(vars(figures))
+            if place.operation.startswith(only):
+                sums.setdefault(getattr(place, key), Counter()).update(vars(figures))
         ranked = sorted(sums.items(), key=lambda row: (-row[1]["flops"], -row[1]["bytes_accessed"]))
         return {name: Figures(**figures) for name, figures in ranked}

@@ -1,5 +1,6 @@
 """Putting the two counts and the memory together."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -27,6 +28,15 @@ class Program:
     peak_memory: int | None = None
     notes: tuple[str, ...] = ()
 
+    @property
+    def copies(self) -> int:
+        """How many devices run the module."""
+        return self.devices if self.is_partitioned else 1
+
+    @functools.cached_property
+    def executed(self) -> Body:
+        return self.tree()
+
     def tree(self, *, textbook: bool = False, detailed: bool = False) -> Body:
         shards = 1 if self.is_partitioned else self.devices
         return read_tree(self.module, textbook=textbook, shards=shards, detailed=detailed)
@@ -36,8 +46,8 @@ def summarise(
     program: Program, written: Body | None, trips: TripCounts, target: str | None
 ) -> Cost:
     """The cost of a program. `written` is the tree for `model_flops`."""
-    copies = program.devices if program.is_partitioned else 1
-    executed = tally(program.tree(), trips, devices=copies, by_place=True)
+    copies = program.copies
+    executed = tally(program.executed, trips, devices=copies, by_place=True)
     model = None if written is None else tally(written, trips)
     unknown = _unknown(executed, model)
     if trips.unused:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cliffless.counting.marks import KERNEL
 from cliffless.counting.units import aligned, duration, printable, quantity, shortened
 
 ROWS = 8
@@ -18,13 +19,28 @@ _FIGURES = {
 def render(cost: Mapping[str, Any], rows: int) -> str:
     """From `Cost.to_dict`."""
     sections = [_totals(cost)]
-    for key, title in (("operation", "Operation"), ("scope", "Scope"), ("source", "Source line")):
-        if rows > 0 and any(cost[f"by_{key}"]):
-            sections.append(_breakdown(title, cost[f"by_{key}"], rows, cost["flops"]))
+    breakdowns = {
+        "Operation": _operations(cost),
+        "Scope": cost["by_scope"],
+        "Source line": cost["by_source"],
+    }
+    for title, parts in breakdowns.items():
+        if rows > 0 and any(parts):
+            sections.append(_breakdown(title, parts, rows, cost["flops"]))
     if unknown := [f"  {each['description']}" for each in cost["unknown"]]:
         sections.append(["Unknown, so the totals are a lower bound:", *unknown])
     sections.append(cost["notes"])
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+
+
+def _operations(cost: Mapping[str, Any]) -> dict[str, Any]:
+    """Each kernel is a row of its own, under the line that it was made from."""
+    parts = {name: x for name, x in cost["by_operation"].items() if not name.startswith(KERNEL)}
+    for source, part in cost["by_kernel"].items():
+        parts[f"kernel at {shortened(source, 46)}" if source else "kernel"] = part
+    return dict(
+        sorted(parts.items(), key=lambda row: (-row[1]["flops"], -row[1]["bytes_accessed"]))
+    )
 
 
 def _totals(cost: Mapping[str, Any]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -136,6 +136,12 @@ def tally(
     bodies = bodies_in(root)
     counter = _Counter(bodies, trip_counts or TripCounts(), devices, by_place)
     return [*map(counter.body, bodies)][-1].flattened()
+
+
+def counter_for(root: Body, devices: int) -> Callable[[list[Entry]], Tally]:
+    """A function that adds up any of a program's operations, with the marks of the whole."""
+    counter = _Counter(bodies_in(root), TripCounts(), devices, by_place=False)
+    return lambda ops: counter.body(Body(ops))
 
 
 class _Counter:

@@ -36,6 +36,7 @@ class Entry:
         bodies: One, which runs `trips` times, or several, of which one runs.
         trips: On average. None if they depend on data.
         details: Further figures of its own, by name, which are added up as its work is.
+        instruction: The one of an HLO module that it is, or that it is fused into.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Entry:
     trips: float | None = 1
     is_loop: bool = False
     details: Mapping[str, float] | None = None
+    instruction: Any = None
 
 
 @dataclass(eq=False)

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Sequence
 
-_LONGEST_NAME = 56
-
 
 def duration(seconds: float) -> str:
     if seconds >= 0.9995:
@@ -25,6 +23,12 @@ def ratio(before: float, after: float) -> str:
     return f"{gain:.0f}×" if gain >= 10 else f"{gain:.2f}×"
 
 
+def percentage(share: float) -> str:
+    if share >= 0.0995:
+        return f"{share:.0%}"
+    return f"{share:.1%}" if share >= 0.0005 or not share else "<0.1%"
+
+
 def quantity(count: float, unit: str = "") -> str:
     """Three figures and a decimal prefix, as in 17.2 G."""
     value, prefixes = float(f"{count:.3g}"), ["", *"kMGTPEZY"]
@@ -38,9 +42,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def shortened(name: str) -> str:
+def shortened(name: str, longest: int = 56) -> str:
     name = printable(name.removeprefix(os.getcwd() + os.sep))
-    return name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
+    return name if len(name) <= longest else "..." + name[3 - longest :]
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -30,6 +30,7 @@ class Finding:
         source: The user's code, as `file:line`.
         detail: What was done, or why not. Its wording may change.
         cause: Why it was declined, as a stable identifier such as "effect". Empty if it applied.
+        minor: Whether it is a small matter inside a library or JAX. Views fold these away.
     """
 
     kind: str
@@ -37,6 +38,7 @@ class Finding:
     source: str
     detail: str
     cause: Cause | Literal[""] = ""
+    minor: bool = False
 
     @classmethod
     def failure(cls, kind: str, source: str, error: Exception) -> "Finding":

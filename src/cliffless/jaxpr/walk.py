@@ -15,7 +15,7 @@ from cliffless.jaxpr.findings import Finding
 from cliffless.jaxpr.ops import Kind, named, op_of
 from cliffless.jaxpr.primitives import bodies_of
 from cliffless.jaxpr.sharding import Placement, Splits, unknown_split
-from cliffless.jaxpr.sources import nearer_the_user, source_of
+from cliffless.jaxpr.sources import UNKNOWN_SOURCE, nearer_the_user, source_of
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,12 @@ def held_jaxprs(eqn: Eqn) -> Iterator[Jaxpr]:
         return
     for value in eqn.params.values():
         yield from filter(jaxprs.is_jaxpr, value if isinstance(value, tuple) else (value,))
+
+
+def has_a_users_line(jaxpr: Jaxpr) -> bool:
+    """As the body of an eager `scan` has, or of one of JAX's wrappers such as `pmap`."""
+    inner = (body for eqn in jaxpr.eqns for body in held_jaxprs(eqn))
+    return source_of(jaxpr.eqns) != UNKNOWN_SOURCE or any(map(has_a_users_line, inner))
 
 
 def is_entered(eqn: Eqn, context: Context) -> bool:

@@ -18,8 +18,8 @@ from cliffless.jaxpr.atoms import bytes_of, shape_of
 from cliffless.jaxpr.context import Context, platform_among, program_context
 from cliffless.jaxpr.findings import CliffWarning, Declined, DeviceLost, Finding
 from cliffless.jaxpr.ops import ORDERING, PALLAS_KERNELS
-from cliffless.jaxpr.sources import UNKNOWN_SOURCE, source_of
-from cliffless.jaxpr.walk import Pass, apply_everywhere, held_jaxprs
+from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.walk import Pass, apply_everywhere, has_a_users_line, held_jaxprs
 from cliffless.passes import (
     PASS_NAMES,
     array_ops,
@@ -164,13 +164,7 @@ def may_hold_a_cliff(jaxpr: Jaxpr) -> bool:
         return False
     # Generating a kernel for a small `jnp.median` would take longer than all its calls.
     is_small = sum(map(bytes_of, jaxpr.invars)) < _LARGE_OPERAND_BYTES
-    return not is_small or definition_of(jaxpr) is not None or _has_a_users_line(jaxpr)
-
-
-def _has_a_users_line(jaxpr: Jaxpr) -> bool:
-    """As the body of an eager `scan` has, or of one of JAX's wrappers such as `pmap`."""
-    inner = (body for eqn in jaxpr.eqns for body in held_jaxprs(eqn))
-    return source_of(jaxpr.eqns) != UNKNOWN_SOURCE or any(map(_has_a_users_line, inner))
+    return not is_small or definition_of(jaxpr) is not None or has_a_users_line(jaxpr)
 
 
 def _is_long_or_has_a_suspect(jaxpr: Jaxpr) -> bool:

@@ -28,7 +28,7 @@ from cliffless.jaxpr.build import Builder, inline
 from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.dataflow import fold_copies, live_eqns
 from cliffless.jaxpr.findings import Declined, Finding
-from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.subjects import Subject
 
 _LARGEST_SIDE, _MOST_ENTRIES = 4, 256
 _MOST_TERMS, _MOST_MULTIPLIES = 8, 128
@@ -48,18 +48,18 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
             eqns += _expanded(eqn, context)
         except Declined as reason:
             eqns.append(eqn)
-            findings.append(reason.finding("small_ops", source_of([eqn])))
+            findings.append(Subject.of(eqn).declined("small_ops", reason))
         else:
-            findings.append(finding_for([eqn], source_of([eqn])))
+            findings.append(finding_for([eqn], Subject.of(eqn)))
     if not any(finding.applied for finding in findings):
         return jaxpr, findings
     return with_eqns(jaxpr, fold_copies(live_eqns(eqns, jaxpr.outvars), jaxpr.outvars)), findings
 
 
-def finding_for(calls: Sequence[Eqn], source: str) -> Finding:
+def finding_for(calls: Sequence[Eqn], subject: Subject) -> Finding:
     counts = Counter(call.primitive.name for call in calls)
     names = ", ".join(f"`{name}`" + f" ({n} times)" * (n > 1) for name, n in counts.items())
-    return Finding("small_ops", True, source, f"{names} became plain operations")
+    return subject.applied("small_ops", f"{names} became plain operations", is_small=True)
 
 
 def _is_small(eqn: Eqn, context: Context) -> bool:

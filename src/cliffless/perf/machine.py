@@ -64,4 +64,8 @@ def cores() -> int:
     """The cores of XLA's thread pool. A job's processes take one number, to decide alike."""
     if jax.distributed.is_initialized():
         return _CORES_IN_A_JOB
+    return own_cores()
+
+
+def own_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

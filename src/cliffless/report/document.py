@@ -14,7 +14,7 @@ STAGES = ("tracing", "passes", "lowering", "compiling", "running")
 
 
 def of(title: str, reports: Sequence[Any]) -> dict[str, Any]:
-    """Of `cliffless.Report`s, the slowest first call first."""
+    """Of `cliffless.Report`s, the one that took the longest first."""
     ranked = sorted(reports, key=lambda report: -sum(report.stages.values()))
     return {
         "version": VERSION,
@@ -39,5 +39,12 @@ def _program(report: Any) -> dict[str, Any]:
         "device": report.device,
         "compilations": report.compilations,
         "seconds": {stage: report.stages[stage] for stage in STAGES if stage in report.stages},
+        "calls": report.calls,
         "cost": report.cost and report.cost.to_dict(),
+        "profile": report.timing and _profile(report.timing.figures()),
     }
+
+
+def _profile(figures: dict[str, Any]) -> dict[str, Any]:
+    lines = [{**line, "code": code_at(line["source"])} for line in figures["lines"]]
+    return {**figures, "lines": lines}

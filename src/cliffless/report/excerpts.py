@@ -1,11 +1,12 @@
-"""The line of the user's code that a report quotes."""
+"""The lines of the user's code that a report quotes."""
 
 import contextlib
 import io
 import linecache
 import tokenize
+from collections.abc import Iterable
 
-_LONGEST_LINE = 200
+_LONGEST_LINE, _CONTEXT = 200, 2
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -29,3 +30,20 @@ def code_at(source: str) -> str:
     if closers:
         return f"{shown[:end]}{' ' * (shown[end - 1] not in _CLOSERS)}...{''.join(closers[::-1])}"
     return shown + "..." * (shown != text)
+
+
+def listings(sources: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
+    """For each file that can be read, these lines and their neighbours, with their numbers."""
+    wanted: dict[str, set[int]] = {}
+    for file, _, line in (source.rpartition(":") for source in sources):
+        if line.isdecimal() and linecache.getline(file, int(line)):
+            around = range(int(line) - _CONTEXT, int(line) + _CONTEXT + 1)
+            wanted.setdefault(file, set()).update(around)
+    return {
+        file: [
+            (number, text.rstrip().expandtabs(4)[:_LONGEST_LINE])
+            for number in sorted(numbers)
+            if (text := linecache.getline(file, number))
+        ]
+        for file, numbers in wanted.items()
+    }

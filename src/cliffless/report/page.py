@@ -8,11 +8,12 @@ from typing import Any
 
 from cliffless.counting import units
 from cliffless.counting.units import printable, shortened
+from cliffless.profiling.peaks import Peak
 from cliffless.report import files, roofline
 from cliffless.report.document import STAGES
-from cliffless.report.excerpts import code_at
+from cliffless.report.excerpts import code_at, listings
 
-_MOST_BARS, _MOST_COSTS, _MOST_LINES = 12, 6, 8
+_MOST_BARS, _MOST_COSTS, _MOST_LINES, _MOST_LISTED = 12, 6, 8, 40
 
 
 def check_name(file: str) -> None:
@@ -36,15 +37,26 @@ def _suffix(file: str) -> str:
 
 
 def _render(template: str, document: Mapping[str, Any], preamble: str = "") -> str:
-    programs = [{**each, "total": sum(each["seconds"].values())} for each in document["programs"]]
-    costed = sorted((each for each in programs if each["cost"]), key=lambda p: -p["cost"]["flops"])
+    """A document of the first release lacks the keys that are given defaults here."""
+    findings = [{"minor": False, **each} for each in document["findings"]]
+    programs = [
+        {"calls": None, "profile": None, **each, "total": sum(each["seconds"].values())}
+        for each in document["programs"]
+    ]
+    profiled = [each for each in programs if each["profile"]]
+    profiled.sort(key=lambda each: -each["seconds"].get("running", 0))
+    costed = [each for each in programs if each["cost"] and not each["profile"]]
+    costed.sort(key=lambda each: -each["cost"]["flops"])
     return (
         _templates()
         .get_template(template)
         .render(
             document,
             preamble=preamble.splitlines(),
+            findings=findings,
             programs=programs,
+            profiles=[{**each, **_measured(each["profile"])} for each in profiled[:_MOST_COSTS]],
+            profiles_left_out=len(profiled[_MOST_COSTS:]),
             bars=[each for each in programs if each["total"]][:_MOST_BARS],
             stages=[
                 stage for stage in STAGES if any(stage in each["seconds"] for each in programs)
@@ -86,6 +98,24 @@ def _breakdown(program: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _measured(profile: Mapping[str, Any]) -> dict[str, Any]:
+    lines, peak = profile["lines"][:_MOST_BARS], profile["peak"]
+    labelled = {**{str(n): line for n, line in enumerate(lines, start=1)}, "all": profile}
+    points = {
+        label: (each["flops"] / each["bytes_accessed"], each["flops_per_second"])
+        for label, each in labelled.items()
+        if each["bytes_accessed"] and not each["is_lower_bound"]
+    }
+    roof = peak and Peak(**{name: peak[name] for name in Peak.__match_args__})
+    timed = {line["source"]: line for line in profile["lines"][:_MOST_LISTED]}
+    return {
+        "lines": lines,
+        "plot": roof and roofline.measured(roof, points),
+        "timed": timed,
+        "listings": listings(timed),
+    }
+
+
 def _as_text(value: Any) -> Any:
     """Jinja escapes markup. This shows control characters, and a file name's undecodable bytes."""
     return printable(value) if type(value) is str else value
@@ -106,6 +136,7 @@ def _templates() -> Any:
     templates.filters.update(
         duration=units.duration,
         quantity=units.quantity,
+        percentage=units.percentage,
         shortened=shortened,
         percent=lambda part, whole: f"{100 * part / whole if whole else 0:.1f}%",
     )

@@ -14,7 +14,7 @@ from cliffless.counting.hlo.arithmetic import BOOKKEEPING, arithmetic
 from cliffless.counting.hlo.module import Computation, Instruction, Module
 from cliffless.counting.hlo.traffic import by_operand, bytes_accessed
 from cliffless.counting.iterations import trips_of
-from cliffless.counting.marks import Mark
+from cliffless.counting.marks import KERNEL, Mark
 from cliffless.counting.tree import RECOMPUTATION, ROUNDS, Body, Entry
 from cliffless.jaxpr.work import Work
 
@@ -33,7 +33,9 @@ def read_tree(
 
 
 def operation_name(op: Instruction) -> str:
-    """A fusion goes by the operation in it that does the most."""
+    """A fusion goes by the operation in it that does the most, and a kernel by its mark."""
+    if op.mark and (name := Mark.parse(op.mark).name).startswith(KERNEL):
+        return name
     if op.opcode == "fusion":
         return _heaviest(_Reader(None, False, 1).fused(op, _OUTSIDE), op).name
     return op.target or op.opcode
@@ -59,7 +61,9 @@ class _Reader:
             body, computations, frame, caller = self._unread.pop()
             for instruction in (each for part in computations for each in part.instructions):
                 if instruction.opcode not in BOOKKEEPING:
-                    body.ops += self._ops(instruction, frame, caller)
+                    for op in self._ops(instruction, frame, caller):
+                        op.instruction = instruction
+                        body.ops.append(op)
             if self._textbook:
                 body.ops = [op for op in body.ops if RECOMPUTATION not in op.scope]
         return root
@@ -99,7 +103,7 @@ class _Reader:
             return [op]
         if op.work is None:  # a call has to read its operands and write its results, at the least
             moved = Work(bytes_accessed=bytes_accessed(instruction))
-            return [op, Entry(op.name, moved, op.scope, op.source)]
+            return [op, Entry(operation_name(instruction), moved, op.scope, op.source)]
         if not op.is_call:
             op.work += Work(bytes_accessed=bytes_accessed(instruction))
         return [op]

@@ -27,6 +27,7 @@ from cliffless.jaxpr.dataflow import in_dependency_order, live_eqns, producers, 
 from cliffless.jaxpr.findings import Declined, Finding
 from cliffless.jaxpr.ops import ORDERING, Kind, named, op_of
 from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.subjects import Subject
 from cliffless.jaxpr.values import Values
 from cliffless.passes.array_ops import fusing, groups, portable, prefixes, sets, sorting
 from cliffless.passes.array_ops.groups import Graph
@@ -87,7 +88,7 @@ def _first_applied(attempts: _Attempts, tried: set[Eqn], findings: list[Finding]
                 findings.append(Finding(NAME, True, source_of([eqn]), rewrite.detail))
                 return rewrite
         except Declined as reason:
-            findings.append(reason.finding(NAME, source_of([eqn])))
+            findings.append(Subject.of(eqn).declined(NAME, reason))
     return None
 
 

@@ -27,6 +27,7 @@ from cliffless.jaxpr.dataflow import fold_copies, live_eqns, producers
 from cliffless.jaxpr.findings import Declined, Finding
 from cliffless.jaxpr.sharding import Splits
 from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.subjects import Subject
 from cliffless.jaxpr.values import Values
 from cliffless.passes.batched_slice import tpu
 from cliffless.passes.batched_slice.shared import Shared, as_shared
@@ -64,7 +65,7 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
         try:
             form = _choose(windows_of(eqn, values), site)
         except Declined as reason:
-            findings.append(reason.finding("batched_slice", source_of([eqn])))
+            findings.append(Subject.of(eqn).declined("batched_slice", reason))
             continue
         if form is not None:
             detail, write = form

@@ -20,6 +20,7 @@ from cliffless.jaxpr.findings import Declined, Finding
 from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.sharding import Placement, Splits
 from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.subjects import Subject
 from cliffless.passes import small_ops
 from cliffless.passes.forms import (
     FEWEST_STEPS,
@@ -36,6 +37,9 @@ from cliffless.passes.kernel.separate import can_copy_rows, separate_rows, with_
 from cliffless.passes.kernel.shards import per_shard
 from cliffless.passes.kernel.unreached import unreached_loops
 from cliffless.passes.kernel.variants import Family, Variants, calls_of, families_of
+from cliffless.perf.effort import effort_of
+
+_SMALL_LOOP = 600  # equations, in all its steps
 
 
 def _is_a_loop(eqn: Eqn) -> bool:
@@ -43,6 +47,13 @@ def _is_a_loop(eqn: Eqn) -> bool:
     if eqn.primitive.name == "scan":
         return not Scan(eqn).fully_unrolled or unrolling_is_a_cliff(Scan(eqn))
     return eqn.primitive.name == "while"
+
+
+def _is_small(loop: Eqn) -> bool:
+    """As a binary search is."""
+    if loop.primitive.name != "scan":
+        return False
+    return Scan(loop).length * effort_of(Scan(loop).body.eqns).equations <= _SMALL_LOOP
 
 
 def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
@@ -108,7 +119,7 @@ def _with_kernels(
     unrolled: dict[Eqn, Eqn] = {}
     variants = Variants()
     for loop in loops:
-        source, counted = source_of([loop]), as_a_scan(loop, neighbourhood.values)
+        subject, counted = Subject.of(loop), as_a_scan(loop, neighbourhood.values)
         if counted is not loop and counted.params["length"] <= 1:
             continue  # XLA inlines it
         try:
@@ -122,17 +133,17 @@ def _with_kernels(
             calls |= {part: plan.call(like=loop) for part, plan in plans.items()}
         except Declined as reason:
             variants.decline(loop, reason)
-            findings.append(reason.finding("kernel", source))
+            findings.append(subject.declined("kernel", reason))
             if (unroll := unroll_against_launches(loop, context)) > 1:
                 unrolled[loop] = Scan(loop).with_unroll(unroll)
                 detail = f"launches dominate, so the loop became {describe_scan(unroll)}"
-                findings.append(Finding("reroll", True, source, detail))
+                findings.append(subject.applied("reroll", detail, is_small=_is_small(loop)))
             continue
         parts[loop], (plan, *_) = replacing, plans.values()
         planned |= plans
         neighbourhood.written_by_kernel(var for each in plans.values() for var in each.outputs)
-        findings.append(Finding("kernel", True, source, plan.description))
-        findings += [small_ops.finding_for(plan.expanded, source)] if plan.expanded else []
+        findings.append(subject.applied("kernel", plan.description, is_small=_is_small(loop)))
+        findings += [small_ops.finding_for(plan.expanded, subject)] if plan.expanded else []
     if not calls and not unrolled:
         return jaxpr, findings
     jaxpr = with_replaced(jaxpr, parts)
@@ -157,20 +168,20 @@ def _run_per_shard(jaxpr: Jaxpr, loops: list[Eqn], context: Context) -> tuple[Ja
     replaced: dict[Eqn, list[Eqn]] = {}
     findings = []
     for loop in loops:
-        source = source_of([loop])
+        subject = Subject.of(loop)
         try:
             check_may_be_a_kernel(loop, local)
             form = per_shard(loop, neighbourhood, splits, context)
             mapped, detail = _with_kernel(form.mapped, local)
         except Declined as reason:
-            findings.append(reason.finding("kernel", source))
+            findings.append(subject.declined("kernel", reason))
             continue
         replaced[loop] = [mapped if eqn is form.mapped else eqn for eqn in form.eqns]
         placed |= form.placements
         splits = Splits(jaxpr, context.split_axes, placed)
         detail = f"on each of {form.shards} shards, {detail}"
-        findings.append(Finding("kernel", True, source, detail))
-        findings += [small_ops.finding_for(form.expanded, source)] if form.expanded else []
+        findings.append(subject.applied("kernel", detail, is_small=_is_small(loop)))
+        findings += [small_ops.finding_for(form.expanded, subject)] if form.expanded else []
     return with_replaced(jaxpr, replaced), findings
 
 

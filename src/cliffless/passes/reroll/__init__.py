@@ -20,7 +20,7 @@ from cliffless.jaxpr.ops import PALLAS_KERNELS
 from cliffless.jaxpr.primitives import bodies_of
 from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.sharding import WOULD_GATHER
-from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.subjects import Subject
 from cliffless.jaxpr.walk import Pass, apply_everywhere
 from cliffless.passes.forms import (
     FEWEST_LONG_STEPS,
@@ -150,11 +150,13 @@ def _roll_python_loops(jaxpr: Jaxpr, context: Context, findings: list[Finding]) 
 
     def report(loop: Loop, outcome: str | Declined) -> None:
         size = f"{loop.steps} steps of {loop.period} equation{'s' * (loop.period != 1)}"
-        source = source_of(wiring.step(loop, loop.steps // 2))
+        subject = Subject.of_step(wiring.step(loop, loop.steps // 2))
         if isinstance(outcome, Declined):
-            findings.append(outcome.finding("reroll", source, f"{size} stay unrolled: "))
+            findings.append(subject.declined("reroll", outcome, f"{size} stay unrolled: "))
         else:
-            findings.append(Finding("reroll", True, source, f"{size} became {outcome}"))
+            findings.append(
+                subject.applied("reroll", f"{size} became {outcome}", is_small=loop.period == 1)
+            )
 
     # Declining one loop changes what its neighbours cost, so start again without it.
     declined: set[Loop] = set()
@@ -182,15 +184,14 @@ def _with_less_unrolling(jaxpr: Jaxpr, context: Context, findings: list[Finding]
     changed = {}
     for scan in cliffs:
         steps = scan.length if scan.fully_unrolled else scan.eqn.params["unroll"]
-        subject, source = f"{steps} unrolled steps", source_of([scan.eqn])
+        size, subject = f"{steps} unrolled steps", Subject.of(scan.eqn)
         try:
             if splits and any(0 in splits[x] for x in scan.sequences):
                 raise Declined("sharding", WOULD_GATHER)
             unroll = 1 if context.in_kernel else unroll_of(scan, context)
         except Declined as reason:
-            findings.append(reason.finding("reroll", source, f"{subject} stay so: "))
+            findings.append(subject.declined("reroll", reason, f"{size} stay so: "))
         else:
-            detail = f"{subject} became {describe_scan(unroll)}"
-            findings.append(Finding("reroll", True, source, detail))
+            findings.append(subject.applied("reroll", f"{size} became {describe_scan(unroll)}"))
             changed[scan.eqn] = [scan.with_unroll(unroll)]
     return with_replaced(jaxpr, changed)

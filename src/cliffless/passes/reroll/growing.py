@@ -1,13 +1,15 @@
 """Finding the loops whose shapes change, as with `x[:t]`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from cliffless.compat.jaxprs import Eqn
 from cliffless.compat.kernel_call import kernel_call_p
 from cliffless.compat.sources import call_stack
 from cliffless.jaxpr.atoms import shape_of
-from cliffless.jaxpr.findings import Finding
+from cliffless.jaxpr.findings import Declined, Finding
 from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.subjects import Subject
 from cliffless.passes.forms import FEWEST_STEPS, is_compile_cliff, unrolled_compile_seconds
 from cliffless.passes.reroll.repeats import Repeat, repeats_of_primitives
 from cliffless.passes.reroll.trees.matching import spreads_evenly
@@ -40,4 +42,6 @@ def changing_shapes(eqns: Sequence[Eqn]) -> Iterator[Finding]:
                 f"{repeat.count} steps stay unrolled: a shape changes with the step, from "
                 f"{' to '.join(ends)}; keep it fixed with a mask, or carry a running result"
             )
-            yield Finding("reroll", False, source_of([column[1]]), reason, "changing_shape")
+            subject = Subject.of_step(eqns[repeat.start + repeat.period :][: repeat.period])
+            subject = replace(subject, source=source_of([column[1]]))
+            yield subject.declined("reroll", Declined("changing_shape", reason))

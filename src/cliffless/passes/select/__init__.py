@@ -16,6 +16,7 @@ from cliffless.jaxpr.context import Context
 from cliffless.jaxpr.findings import Declined, Finding
 from cliffless.jaxpr.ops import ORDERING
 from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.subjects import Subject
 from cliffless.passes.select import complements, forms, narrow
 from cliffless.passes.select.links import SortedAxes
 from cliffless.passes.select.orders import Order, holds_a_sort, is_internal
@@ -49,7 +50,7 @@ def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
     return result, [
         Finding("select", True, source_of([eqn]), applied[eqn])
         if eqn in applied
-        else declined[eqn].finding("select", source_of([eqn]))
+        else Subject.of(eqn).declined("select", declined[eqn])
         for eqn in flat.eqns
         if (eqn in applied or eqn in declined) and not is_internal(eqn)
     ]

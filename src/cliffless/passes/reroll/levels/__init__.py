@@ -27,7 +27,7 @@ from cliffless.jaxpr.dataflow import (
     variables,
 )
 from cliffless.jaxpr.findings import Declined, Finding
-from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.subjects import Subject
 from cliffless.passes.kernel.availability import check_kernels_can_run
 from cliffless.passes.reroll.levels.kernels import Call, Kernels
 from cliffless.passes.reroll.levels.stages import Cutter, strided_axis
@@ -45,13 +45,14 @@ def with_levels_shared(jaxpr: Jaxpr, context: Context, findings: list[Finding]) 
     pads = {pad: shape_of(pad.outvars[0])[axis] for pad, axis in axes if axis is not None}
     if len(set(pads.values())) < _FEWEST_LENGTHS or context.is_early or context.in_kernel:
         return jaxpr
-    source, subject = source_of([*pads]), f"levels of up to {max(pads.values()):,} steps"
+    subject, name = Subject.of_step([*pads]), f"levels of up to {max(pads.values()):,} steps"
     try:
         shared, count = _shared(jaxpr, pads, context)
     except Declined as reason:
-        findings.append(reason.finding("reroll", source, f"{subject} are compiled one by one: "))
+        findings.append(subject.declined("reroll", reason, f"{name} are compiled one by one: "))
         return jaxpr
-    findings.append(Finding("reroll", True, source, f"{subject} share {count} CPU kernels"))
+    kernels = "one CPU kernel" if count == 1 else f"{count} CPU kernels"
+    findings.append(subject.applied("reroll", f"{name} share {kernels}"))
     return shared
 
 

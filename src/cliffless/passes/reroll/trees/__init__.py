@@ -23,6 +23,7 @@ from cliffless.jaxpr.dataflow import live_eqns, producers, read_past_copies
 from cliffless.jaxpr.findings import Declined, Finding
 from cliffless.jaxpr.scans import Scan
 from cliffless.jaxpr.sources import source_of
+from cliffless.jaxpr.subjects import Subject
 from cliffless.passes.kernel.availability import cpu_kernels_can_run
 from cliffless.passes.kernel.cpu import kernel_for
 from cliffless.passes.reroll.trees.matching import (
@@ -51,13 +52,14 @@ def with_trees_rolled(jaxpr: Jaxpr, context: Context, findings: list[Finding]) -
     for tree in trees_in(flat):
         if _is_used_inside(tree, eqns, jaxpr.outvars):
             continue
-        source, subject = source_of(tree.roots), f"an `associative_scan` of {tree.length:,} steps"
+        subject = Subject(source_of(tree.roots), is_internal=True, is_in_a_tree=True)
+        name = f"an `associative_scan` of {tree.length:,} steps"
         try:
             eqns = _rolled(tree, jaxprs.with_eqns(jaxpr, eqns), context)
         except Declined as reason:
-            findings.append(reason.finding("reroll", source, f"{subject} stays a tree: "))
+            findings.append(subject.declined("reroll", reason, f"{name} stays a tree: "))
         else:
-            findings.append(Finding("reroll", True, source, f"{subject} became one scan"))
+            findings.append(subject.applied("reroll", f"{name} became one scan"))
     return jaxpr if eqns is flat else jaxprs.with_eqns(jaxpr, eqns)
 
 

@@ -1,0 +1,1 @@
+"""Measuring where a compiled program spends its time."""
