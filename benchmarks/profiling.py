@@ -5,7 +5,9 @@ under `cliffless run`, with `--profile` and without.
 """
 
 import argparse
+import functools
 import inspect
+import itertools
 import json
 import os
 import statistics
@@ -16,6 +18,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -84,35 +87,33 @@ def lines_of(part: Part) -> set[str]:
     return own | (lines_of(_spectral) if "_spectral" in "".join(text[1:]) else set())
 
 
+def in_turn(parts: tuple[Part, ...], x: Array) -> Array:
+    for part in parts:
+        x = lax.optimization_barrier(part(x))
+    return x
+
+
+def side_by_side(parts: tuple[Part, ...], x: Array) -> list[Array]:
+    return [part(x) for part in parts]
+
+
 def shares() -> None:
     x = jnp.asarray(np.random.default_rng(0).normal(size=(1024, 1024)), jnp.float32)
-    rows = [["Program", "A call", "Alone", "Profiled", "Worst, in points", "Beyond the first call"]]
-    for parts in PROGRAMS:
-
-        def program(x: Array, parts: tuple[Part, ...] = parts) -> Array:
-            for part in parts:
-                x = lax.optimization_barrier(part(x))
-            return x
-
+    rows = [["Program", "Order", "A call", "Alone", "Profiled", "Worst", "After the first call"]]
+    for order, parts in itertools.product((in_turn, side_by_side), PROGRAMS):
         started = time.perf_counter()
-        profile = cliffless.profile(program)(x)
+        profile = cliffless.profile(functools.partial(order, parts))(x)
         extra = time.perf_counter() - started - sum(profile.report.stages.values())
-        calls, given = [], x
-        for jitted in map(cliffless.jit, parts):
-            calls.append(lambda jitted=jitted, given=given: jitted(given))
-            given = jitted(given)
-        alone = measure.run_times(calls, 1)
-        truth = [seconds / sum(alone) for seconds in alone]
+        inputs = [in_turn(parts[:i], x) if order is in_turn else x for i in range(len(parts))]
+        calls = list(map(functools.partial, map(cliffless.jit, parts), inputs))
+        jax.block_until_ready([call() for call in calls])
+        alone = measure.run_times(calls, 0.5)
+        truth = np.divide(alone, sum(alone))
         seen = [sum(x.share for x in profile.lines if x.source in lines_of(p)) for p in parts]
-        rows.append(
-            [
-                ", ".join(part.__name__ for part in parts),
-                f"{duration(profile.seconds)} ({profile.seconds / sum(alone):.2f}×)",
-                *(" ".join(f"{share:.0%}" for share in each) for each in (truth, seen)),
-                f"{100 * np.abs(np.subtract(truth, seen)).max():.0f}",
-                duration(extra),
-            ]
-        )
+        names = ", ".join(part.__name__ for part in parts), order.__name__
+        both = (" ".join(f"{share:.0%}" for share in each) for each in (truth, seen))
+        worst = f"{100 * np.abs(truth - seen).max():.0f} points"
+        rows.append([*names, duration(profile.seconds), *both, worst, duration(extra)])
     print("\n".join(aligned(rows)))
     square = jnp.ones((2048, 2048))
     print(f"Utilisation of a 2048³ product: {cliffless.profile(product)(square).utilisation:.2f}")
@@ -122,8 +123,8 @@ TRAINING = """
 import resource, sys, time
 import jax, jax.numpy as jnp, numpy as np, optax
 
-width, steps = map(int, sys.argv[1:])
-params = [jnp.full((width, width), 0.01) for _ in range(4)]
+width, layers, steps = map(int, sys.argv[1:])
+params = [jnp.full((width, width), 0.01) for _ in range(layers)]
 optimiser = optax.adam(1e-3)
 
 def loss(params, x):
@@ -142,11 +143,21 @@ for _ in range(steps):
 jax.block_until_ready(params)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 """
+SIZES = "512 4 200", "128 4 4000", "128 48 500", "16 4 20000", "16 4 100000"
 
 
 def overhead() -> None:
     rows = [
-        ["Width", "Steps", "Without", "With", "Ratio", "Of it, running", "Peak MB without, with"]
+        [
+            "Width",
+            "Layers",
+            "Steps",
+            "Without",
+            "With",
+            "Ratio",
+            "Of it, running",
+            "Peak MB without, with",
+        ]
     ]
     with tempfile.TemporaryDirectory() as folder:
         script, report = Path(folder, "train.py"), os.path.join(folder, "report.json")
@@ -159,9 +170,9 @@ def overhead() -> None:
             )
             return time.perf_counter() - started, float(printed)
 
-        for sizes in (("512", "100"), ("128", "4000"), ("16", "50000"), ("16", "200000")):
+        for sizes in map(str.split, SIZES):
             flags = ("--quiet",), ("--quiet", "--profile", "--report", report)
-            runs = [[timed(*each, str(script), *sizes) for each in flags] for _ in range(5)]
+            runs = [[timed(*each, str(script), *sizes) for each in flags] for _ in range(3)]
             (plain, plain_mb), (ours, our_mb) = np.median(runs, axis=0)
             ratio = statistics.median(with_[0] / without[0] for without, with_ in runs)
             running = json.loads(Path(report).read_text())["programs"][0]["seconds"]["running"]

@@ -2,7 +2,7 @@
 
 import runpy
 
-from helpers import indrnn_args
+from helpers import indrnn_args, normal
 
 import cliffless
 
@@ -18,10 +18,27 @@ def model(x, w):
 
 model.__name__ = {MARKUP + chr(27)!r}
 """
+_SLOW = f"""
+import jax.numpy as jnp
+
+def model(x):
+    y = x @ x.T
+    values = jnp.linalg.svd(y.reshape(-1, 4, 4), compute_uv=False)  # {MARKUP}
+    return jnp.searchsorted(x[0], values)
+
+model.__name__ = {MARKUP + chr(27)!r}
+"""
+
+
+def _defined(folder, source):
+    file = folder / "<b onclick=alert(3)>.py"
+    file.write_text(source)
+    return runpy.run_path(str(file))["model"]
 
 
 def verified(folder):
-    file = folder / "<b onclick=alert(3)>.py"
-    file.write_text(_SOURCE)
-    model = runpy.run_path(str(file))["model"]
-    return cliffless.verify(model, seconds=0)(*indrnn_args(64, (16, 64)))
+    return cliffless.verify(_defined(folder, _SOURCE), seconds=0)(*indrnn_args(64, (16, 64)))
+
+
+def profiled(folder):
+    return cliffless.profile(_defined(folder, _SLOW), seconds=0)(normal(256, 256))

@@ -1,6 +1,7 @@
 """The examples in the README and the manual run as they are printed."""
 
 import re
+import runpy
 
 import pytest
 from helpers import ROOT
@@ -24,11 +25,19 @@ def output_of(page, capsys):
         ("docs/slices.md", "batched_slice applied"),
         ("docs/cost.md", "Bytes accessed"),
         ("docs/whole-programs.md", "The results match."),
+        ("docs/profiles.md", "Utilisation is"),
         ("docs/scale.md", "on each of 4 shards"),
     ],
 )
 def test_the_example_runs(page, printed, capsys):
     assert printed in output_of(page, capsys)
+
+
+def test_the_example_script_goes_from_a_cliff_to_a_kernel(capsys):
+    runpy.run_path(str(ROOT / "examples" / "track_a_tone.py"))["main"](2000)
+    before, after = capsys.readouterr().out.split("track_hoisted: ")
+    assert "kernels do not support `fft`" in before
+    assert "2000 steps run as one CPU kernel" in after
 
 
 def test_links_lead_to_pages_and_headings():

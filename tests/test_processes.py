@@ -99,6 +99,8 @@ for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
                 "kernels": lowered.as_text().count("@cliffless_"),
                 "collectives": sorted(set(collectives(lowered.compile()))),
             }
+        profile = cliffless.profile(indrnn)(*loop_args)
+        assert profile.flops == profile.report.cost.flops and len(profile.lines) > 1, str(profile)
 with open(f"summary{process}.json", "w") as file:
     json.dump(summary, file)
 """
@@ -108,7 +110,7 @@ def test_two_processes_decide_alike_and_run_kernels_on_their_shards(tmp_path):
     (tmp_path / "job.py").write_text(DISTRIBUTED)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = "-m", "cliffless", "run", "--report", "report.json", "job.py", address
+    command = "-m", "cliffless", "run", "--profile", "--report", "report.json", "job.py", address
     processes = [start_python(*command, n, PYTHONHASHSEED=str(n), cwd=tmp_path) for n in range(2)]
     try:
         for process in processes:

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
-from reported import MARKUP, verified
+from reported import MARKUP, profiled, verified
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
@@ -62,3 +62,30 @@ def test_the_fragment_leaves_a_notebook_alone(browser, outcome):
     assert page.evaluate(colour) == "rgb(0, 0, 0)"
     assert "The results match." in page.inner_text(".cliffless-report")
     assert page.locator(".roofline").is_visible()
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (380, "dark")])
+def test_a_profile_has_bars_a_listing_and_measured_points(browser, width, scheme, tmp_path):
+    profile = profiled(tmp_path)
+    profile.save(file := tmp_path / "profile.html")
+    page, events = watched(browser, viewport={"width": width, "height": 800}, color_scheme=scheme)
+    page.goto(file.as_uri())
+    assert events == [file.as_uri()]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator("h2").first.inner_text().startswith("Profile of")
+
+    track = page.locator(".track").first.bounding_box()["width"]
+    drawn = [bar.bounding_box()["width"] for bar in page.locator(".track i").all()]
+    assert drawn == pytest.approx([track * line.share for line in profile.lines], abs=2)
+    assert "matrices of 4×4" in page.locator(".by-line li", has_text="possible cliff").inner_text()
+    row = page.locator(".listing tr", has_text="jnp.linalg.svd")
+    assert MARKUP in row.inner_text()
+    assert row.locator("td").first.inner_text().endswith("s")
+
+    roof = page.locator(".roofline polyline").bounding_box()
+    lowest = max(point.bounding_box()["y"] for point in page.locator(".roofline circle").all())
+    assert lowest > roof["y"] + 40
+
+    assert not page.locator(".verdict").is_visible()
+    page.click("summary")
+    assert page.locator(".verdict").inner_text() == "kernel applied"

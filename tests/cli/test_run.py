@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from helpers import finished, run_python, start_python
 from typer.testing import CliRunner
 
 from cliffless.cli.main import app
+from cliffless.report import page
 
 TRAINING = """
 import os, sys
@@ -30,6 +32,24 @@ for size in (50_000, 60_000):
 jnp.median(jnp.ones(200_000))
 os.chdir(os.sep)
 sys.exit(3)
+"""
+PROFILED = """
+import jax, jax.numpy as jnp
+
+@jax.jit(donate_argnums=0)
+def step(state, x):
+    return {"total": state["total"] + x}
+
+@jax.jit
+def spectra(x):
+    return jnp.linalg.svd(x.reshape(-1, 3, 3), compute_uv=False)
+
+state, x = {"total": jnp.zeros(())}, jnp.ones(())
+for i in range(300):
+    state = step(state, x * x)
+    if i % 50 == 0:
+        spectra(jnp.cos(jnp.arange(90_000.0 + 9 * (i > 0))))
+print(state["total"])
 """
 SELF_PORTRAIT = """
 import os, pickle, sys, __main__
@@ -69,6 +89,22 @@ def test_a_script_is_rewritten_and_reported(tmp_path):
     assert programs["states"]["cost"]["transcendentals"] == 30 * 16
     assert list(programs["states"]["seconds"]) == ["tracing", "passes", "lowering", "compiling"]
     assert all(programs["states"]["seconds"].values())
+
+
+def test_a_profile_has_each_programs_calls_and_lines(tmp_path):
+    (tmp_path / "train.py").write_text(PROFILED)
+    done = run(tmp_path, "--profile", "--report", "report.json", "train.py")
+    assert done.stdout == "300.0\n"
+    assert re.search(r"Compiling +Running +Calls\n", done.stderr)
+    assert "train.py:10: possible cliff" in done.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    programs = {program["name"]: program for program in report["programs"]}
+    step, spectra = programs["step"], programs["spectra"]
+    assert (step["calls"], spectra["calls"], spectra["compilations"]) == (300, 6, 2)
+    assert programs["eager operations"]["calls"] >= 300
+    assert spectra["profile"]["lines"][0]["code"].startswith("return jnp.linalg.svd")
+    assert spectra["seconds"]["running"] == pytest.approx(6 * spectra["profile"]["seconds"])
+    assert "Profile of spectra" in page.fragment(report)
 
 
 @pytest.mark.parametrize("how", [["scripts/portrait.py"], ["-m", "scripts.portrait"]])

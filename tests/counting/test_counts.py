@@ -1,6 +1,7 @@
 """The two counts on the CPU, and what is reported with them."""
 
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -196,6 +197,15 @@ def test_common_functions_leave_nothing_unknown():
     cost = cliffless.cost(jax.value_and_grad(mixture))(shaped(8, 8), jax.random.key(0))
     assert cost.unknown == ()
     assert not cost.is_lower_bound
+
+
+def test_the_table_shows_a_kernel_by_its_line():
+    cost = cliffless.cost(cliffless.jit(indrnn_scan))(*indrnn_args())
+    ((source, kernel),) = cost.by_kernel.items()
+    assert kernel == cost.by_operation["cliffless_loop"]
+    assert min(kernel.flops, kernel.bytes_accessed, kernel.peak_memory) > 0
+    assert re.search(rf"^kernel at .*helpers.py:{source.rpartition(':')[2]} ", str(cost), re.M)
+    assert "cliffless_" not in str(cost)
 
 
 def test_the_table_the_json_and_the_roofline():

@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 
 import pytest
 from helpers import indrnn, indrnn_args
-from reported import MARKUP, verified
+from reported import MARKUP, profiled, verified
 
 import cliffless
 from cliffless.report import document, page, roofline, terminal
@@ -131,3 +131,33 @@ def test_every_view_counts_a_rewrite_once_for_each_program():
 def test_a_quoted_line_leaves_no_bracket_open(line, shown, tmp_path):
     (tmp_path / "model.py").write_text(f"{line}\n")
     assert code_at(f"{tmp_path / 'model.py'}:1") == shown
+
+
+def test_a_profile_is_in_every_view_and_stays_text(tmp_path):
+    profile = profiled(tmp_path)
+    parsed, text = Parsed(profile._repr_html_()), str(profile)
+    assert parsed.tags.isdisjoint({"img", "script", "link"})
+    assert parsed.attributes.isdisjoint({"src", "href", "onerror", "onclick"})
+    assert "\x1b" not in text
+    for view in (parsed.text, text):
+        for words in ("possible cliff", "4,096 matrices of 4×4", "by model FLOPs", f"# {MARKUP}"):
+            assert words in view
+    assert "kernel applied" not in text
+    assert "1 minor finding " in text
+
+    profile.save(tmp_path / "profile.json")
+    saved = json.loads((tmp_path / "profile.json").read_text())
+    assert saved == profile.to_dict()
+    assert [finding["minor"] for finding in saved["findings"]] == [True]
+    figures = saved["programs"][0]["profile"]
+    assert (figures["seconds"], figures["utilisation"]) == (profile.seconds, profile.utilisation)
+    (slow,) = (line for line in figures["lines"] if "svd" in line["code"])
+    assert slow["cliff"]["cause"] == "tiny_matrices"
+
+
+def test_measured_points_lie_at_their_speeds_inside_the_frame():
+    peak = cliffless.Peak(1e11, 1e10, "float32", "measured")
+    plot = roofline.measured(peak, {"1": (100, 1e11), "2": (100, 1e3), "3": (0, 0)})
+    on_the_roof, far_below = plot.points
+    assert (on_the_roof.x, on_the_roof.y) == (far_below.x, plot.roof[-1].y)
+    assert on_the_roof.y < far_below.y < roofline.BOTTOM

@@ -11,25 +11,31 @@ import jax
 from cliffless.api.recorder import EAGER, Count
 from cliffless.api.report import Report
 from cliffless.api.trials import Trial
+from cliffless.compat import hook
 from cliffless.compat.lowered import local_devices
 from cliffless.compat.profiler import own_lines_from_the_cache
 from cliffless.counting.result import Cost
+from cliffless.counting.units import size
 from cliffless.profiling import meters
 from cliffless.profiling.measured import Measured
 
 _MOST_LAUNCHES = 60_000
 _TIMED_SHARE, _MOST_CALLS, _CALLS_ACROSS_PROCESSES = 1 / 3, 200, 3
+_MANY_HOST_BYTES = 10**6
 _LONG_CALL = 0.5  # seconds. The profiler adds too little to need a call without it.
 
 
 def profiled(trial: Trial, seconds: float) -> Report:
     """The report of a first call, with the timing of later ones."""
     compiled: list[tuple[Report, Any, Count]] = []
+    hook.attach()  # also where the passes are off
     with own_lines_from_the_cache(True):
         run = trial.with_passes(counts=True, on_compiled=lambda *new: compiled.append(new))
+    if not compiled or jax.config.jax_disable_jit:
+        raise ValueError("profile needs one compiled program, and got none. Is jit disabled?")
     # A library may run eager operations before it, and a callback anything after it.
     named = [each for each in compiled if each[0].name != EAGER]
-    _, executable, count = named[0] if named else max(compiled, key=lambda x: _size(x[2]()[1]))
+    _, executable, count = named[0] if named else max(compiled, key=lambda x: _work_in(x[2]()[1]))
     program, cost = count()
     measured = Measured(program, cost, local_devices(executable), _MOST_LAUNCHES)
     is_shared = trial.spans_processes(run)
@@ -46,10 +52,15 @@ def profiled(trial: Trial, seconds: float) -> Report:
     times = [] if is_long else [*map(_seconds, turns(seconds * _TIMED_SHARE))]
     recorded = [measured.record(call)[1] for call in turns(seconds * (1 - _TIMED_SHARE))]
     ledger = measured.ledger(statistics.median_low(times or recorded))
+    if trial.host_bytes >= _MANY_HOST_BYTES:
+        ledger.notes += (
+            f"Copying {size(trial.host_bytes)} of NumPy arguments at each call is unattributed. "
+            "`jax.device_put` would copy them once.",
+        )
     return replace(run.report, cost=cost, timing=ledger.timing(run.report.findings))
 
 
-def _size(cost: Cost) -> int:
+def _work_in(cost: Cost) -> int:
     return cost.flops + cost.bytes_accessed
 
 

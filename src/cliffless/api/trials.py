@@ -89,6 +89,11 @@ class Trial:
             found += differences(value, ours.changed.get(path), *self._tolerances, root=path)
         return found
 
+    @property
+    def host_bytes(self) -> int:
+        """Of the arguments that JAX has to bring to a device at every call."""
+        return sum(x.nbytes for x in jax.tree.leaves(self._arguments) if isinstance(x, np.ndarray))
+
     def prepare(self) -> None:
         """Makes the arguments for the next `call`, unless those of the last have survived it."""
         leaves = jax.tree.leaves(self._spare)

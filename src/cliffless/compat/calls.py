@@ -6,12 +6,13 @@ then put into that tree.
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax._src import tree_util
+from jax._src import pjit, tree_util
 from jax._src.interpreters import pxla
 
 
@@ -19,12 +20,18 @@ class Observer(Protocol):
     def through_python(self, call: Callable[[], Any], arguments: Sequence[Any]) -> Any:
         """Makes the call, and returns its flat results."""
 
-    def allows_fast_path(self) -> bool: ...
+    def holds_back(self, is_final: bool) -> bool:
+        """Whether the next call is to go through Python. A `Compiled` object asks only once."""
 
     def on_fast_path(self, results: Sequence[Any]) -> None:
         """After a call has been dispatched."""
 
 
+class _LastCall(threading.local):
+    is_held_back = False
+
+
+_last_call = _LastCall()
 # By the id of XLA's executable. JAX's own executable keeps both alive.
 _observers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -51,20 +58,28 @@ class _Results:
 @functools.cache
 def _attach() -> None:
     execute, fast_path = pxla.ExecuteReplicated.__call__, pxla.MeshExecutableFastpathData
+    asks_again = pjit._need_to_rebuild_with_fdo
     jax.tree_util.register_pytree_node(_Results, _Results.flatten, _Results.unflatten)
 
     @functools.wraps(execute)
     def execute_hook(caller: Any, *arguments: Any) -> Any:
-        if (observer := _observers.get(id(caller.xla_executable))) is None:
-            return execute(caller, *arguments)
-        return observer.through_python(functools.partial(execute, caller, *arguments), arguments)
+        observer = _observers.get(id(caller.xla_executable))
+        call = functools.partial(execute, caller, *arguments)
+        results = call() if observer is None else observer.through_python(call, arguments)
+        _last_call.is_held_back = observer is not None and observer.holds_back(is_final=False)
+        return results
+
+    def asks_again_hook(profiler: Any) -> bool:
+        """JAX's own way to put off a jit's fast path. Without it, a refusal is for ever."""
+        return _last_call.is_held_back or asks_again(profiler)
 
     def fast_path_hook(xla_executable: Any, tree: Any, *rest: Any) -> Any:
         if (observer := _observers.get(id(xla_executable))) is not None:
-            if not observer.allows_fast_path():
+            if observer.holds_back(is_final=True):
                 return None
             tree = tree_util.dispatch_registry.flatten(_Results(observer, tree))[1]
         return fast_path(xla_executable, tree, *rest)
 
+    pjit._need_to_rebuild_with_fdo = asks_again_hook
     pxla.ExecuteReplicated.__call__ = execute_hook  # type: ignore[method-assign]
     pxla.MeshExecutableFastpathData = fast_path_hook  # type: ignore[misc, assignment]

@@ -121,6 +121,11 @@ def in_innermost_scope(eqn: Eqn, name: str) -> Eqn:
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
 
 
+def at_line_of(eqn: Eqn, other: Eqn) -> Eqn:
+    """With the other's source line, and its own scopes."""
+    return eqn.replace(source_info=eqn.source_info.replace(traceback=other.source_info.traceback))
+
+
 def as_inlined(eqn: Eqn, call: Eqn) -> source_info_util.SourceInfo:
     """Where an equation of a call's body stands, once it takes the call's place."""
     outer, inner = call.source_info, eqn.source_info

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
+from cliffless.compat.collector import collection_paused
 from cliffless.compat.sources import is_library
 from cliffless.counting import library
 from cliffless.counting.hlo.arithmetic import BOOKKEEPING
@@ -69,6 +70,7 @@ class Launch:
         return _arithmetic(self.work) + self.work.bytes_accessed
 
 
+@collection_paused()
 def launches_of(program: Program) -> dict[str, Launch]:
     """By name, in the order of the schedule."""
     reader = _Reader(program)
@@ -142,12 +144,17 @@ def _sources(groups: dict[Instruction, list[Entry]], around: str) -> dict[Instru
     found = {at: line for at, line in own.items() if _is_the_users(line)}
     if _is_the_users(around):
         return dict.fromkeys(own, around) | found
-    for at in reversed(own):  # a copy is made for the one that reads it
+    computes = {at for at, ops in groups.items() if any(_arithmetic(op.work) for op in ops)}
+    # JAX gives some of its own operations a name and no line. They are no part of a neighbour.
+    lost = {at for at in computes if not own[at] and any(x.scope for x in _fused(at) if x.operands)}
+    for at in reversed(own):  # XLA adds copies and partial sums for the one that reads them
         for maker in _makers(at) if at in found else ():
-            found.setdefault(maker, found[at])
+            if maker not in lost:
+                found.setdefault(maker, found[at])
     for at in own:
-        if at not in found and (lines := [found[x] for x in _makers(at) if x in found]):
-            found[at] = lines[0]
+        lines = [found[maker] for maker in _makers(at) if maker in found]
+        if lines and (own[at] or at not in computes):
+            found.setdefault(at, lines[0])
     return own | found
 
 
@@ -168,10 +175,13 @@ def _makers(at: Instruction) -> Iterator[Instruction]:
         yield from _makers(operand) if operand.opcode in BOOKKEEPING else [operand]
 
 
+def _fused(at: Instruction) -> list[Instruction]:
+    return at.called[0].instructions if at.opcode == "fusion" else [at]
+
+
 def _precision(at: Instruction) -> str:
     """Of a product's operands, or else of the largest float."""
-    fused = at.called[0].instructions if at.opcode == "fusion" else ()
-    product = next((op for op in fused if op.opcode in ("dot", "convolution")), at)
+    product = next((op for op in _fused(at) if op.opcode in ("dot", "convolution")), at)
     arrays = [array for operand in product.operands for array in operand.results]
     typed = [array for array in (*arrays, *at.results) if array.dtype is not None]
     if product.opcode in ("dot", "convolution") or product.target.startswith("__cu"):

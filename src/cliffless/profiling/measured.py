@@ -101,15 +101,11 @@ class Measured:
             owned[self._owner(self._launches[name])].append(name)
         times = {}
         for owner, names in owned.items():
-            recorded, runs, paused = (
-                sum(figures[name] for name in names)
-                for figures in (
-                    samples.recorded_seconds,
-                    samples.recorded_runs,
-                    samples.paused_seconds,
-                )
-            )
-            times[owner] = without_overhead(recorded, runs, overhead) + paused
+            recorded = sum(samples.recorded_seconds[name] for name in names)
+            runs = sum(samples.recorded_runs[name] for name in names)
+            overlapped = sum(samples.overlapped_seconds[name] for name in names)
+            own = without_overhead(recorded, runs, overhead) * (1 - overlapped / (recorded or 1))
+            times[owner] = own + sum(samples.paused_seconds[name] for name in names)
         busy, idle = sum(times.values()), samples.idle_seconds
         attributed = max(seconds - idle / samples.calls, seconds * busy / (busy + idle))
         return {owner: attributed * time / busy for owner, time in times.items()}

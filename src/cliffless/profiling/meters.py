@@ -24,9 +24,10 @@ from cliffless.profiling.measured import Measured
 MOST_LAUNCHES = 10_000
 
 _ALLOWANCE = 0.02  # of the time since the start
-_ALWAYS_TIMED, _TIMED_WHEN_SHORT, _RECORDING_GROWTH = 3, 12, 4
+_ALWAYS_TIMED, _TIMED_WHEN_SHORT, _RECORDING_GROWTH = 3, 16, 4
 # What JAX's dispatch costs in Python. A call that lasts `_LONG` times as long may stay there.
-_DISPATCH_SECONDS, _SECONDS_PER_ARRAY, _LONG = 100e-6, 3e-6, 50
+_DISPATCH_SECONDS, _SECONDS_PER_ARRAY, _LONG = 150e-6, 15e-6, 50
+_CLOCKED_EVERY, _BRIEF = 64, 500e-6
 
 
 @dataclass
@@ -48,17 +49,18 @@ class _Reading:
     seconds: float = 0
     latest: deque[float] = field(default_factory=lambda: deque(maxlen=5))
     fast_calls: int = 0
-    fast_from: float = 0
-    fast_until: float = 0
+    clocked: list[float] = field(default_factory=list)  # the first and the last of the fast ones
 
     @property
     def typical(self) -> float:
         return statistics.median_low(self.latest) if self.latest else 0
 
     def add_to(self, total: Total) -> None:
-        # C++ dispatches short calls faster than they were timed.
-        elapsed = self.fast_until - self.fast_from + self.typical
-        seconds = self.seconds + min(self.fast_calls * self.typical, max(elapsed, 0))
+        each = self.typical
+        if rounds := (self.fast_calls - 1) // _CLOCKED_EVERY * bool(self.clocked):
+            # Short calls overlap with their dispatch, which the timed ones could not.
+            each = min(each, (self.clocked[-1] - self.clocked[0]) / (rounds * _CLOCKED_EVERY))
+        seconds = self.seconds + self.fast_calls * each
         count = self.calls + self.fast_calls
         total.calls, total.seconds = total.calls + count, total.seconds + seconds
         if self.measured and seconds:
@@ -116,7 +118,7 @@ class _Meter:
     def __init__(self, meters: Meters, reading: _Reading) -> None:
         self._meters, self._thread, self._reading = meters, meters.thread, reading
         self._timed, self._next_recorded, self._dispatch = 0, 0, _DISPATCH_SECONDS
-        self._returned = 0.0
+        self._returned, self._is_brief = 0.0, False
 
     def through_python(self, call: Callable[[], Any], arguments: Sequence[Any]) -> Any:
         meters, reading = self._meters, self._reading
@@ -137,16 +139,19 @@ class _Meter:
         self._returned = time.perf_counter()
         return results
 
-    def allows_fast_path(self) -> bool:
-        is_timed = self._timed >= _ALWAYS_TIMED and self._reading.calls >= _TIMED_WHEN_SHORT
-        return is_timed and self._reading.typical < _LONG * self._dispatch
+    def holds_back(self, is_final: bool) -> bool:
+        is_timed = is_final or self._reading.calls >= _TIMED_WHEN_SHORT
+        return not is_timed or self._reading.typical > _LONG * self._dispatch
 
     def on_fast_path(self, results: Sequence[Any]) -> None:
+        """It does next to nothing, since the call itself may take only microseconds."""
         reading = self._reading
+        if not reading.fast_calls % _CLOCKED_EVERY:
+            reading.clocked[1:] = [time.perf_counter()]
+            self._is_brief = reading.typical < _BRIEF
         reading.fast_calls += 1
-        reading.fast_until = now = time.perf_counter()
-        reading.fast_from = reading.fast_from or now
-        self._leave_running(results)
+        if not self._is_brief:
+            self._leave_running(results)
 
     def _leave_running(self, results: Sequence[Any]) -> None:
         if results:
@@ -157,7 +162,9 @@ class _Meter:
         _wait_for([*(each() for each in running.values()), *arguments])
         running.clear()
         started, is_first = time.perf_counter(), not self._timed
-        if reading.measured and self._timed >= self._next_recorded:
+        # Recording may need a thread, and none can start once Python is exiting.
+        is_due = self._timed >= self._next_recorded and threading.main_thread().is_alive()
+        if reading.measured and is_due:
             reading.measured.sample_from_now_on()
             results, seconds = reading.measured.record(
                 lambda: _wait_for(call()), is_typical=not is_first

@@ -64,7 +64,7 @@ def _of_this_cpu(precision: str, achieved: float) -> Peak:
 
 
 def _product_speed(precision: str) -> float:
-    side = 1024 if own_cores() < _MANY_CORES else 2048
+    side = 960 if own_cores() < _MANY_CORES else 1920  # a power of two collides in the cache
     matrix, result = np.ones((side, side), precision), np.empty((side, side), precision)
     by_all, by_this = time.process_time(), time.thread_time()
     seconds = _least_seconds(lambda: np.matmul(matrix, matrix, out=result))

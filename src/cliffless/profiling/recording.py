@@ -48,9 +48,9 @@ def record(
     """The result of a call that waits for its work, and when these instructions ran."""
     sessions = _Sessions(names, on_cpu)
     cutter = None if is_whole else threading.Thread(target=sessions.cut, name="cliffless-profile")
+    sessions.open()
     if cutter:
         cutter.start()
-    sessions.open()
     start = time.perf_counter()
     try:
         result = call()
@@ -72,14 +72,13 @@ class _Sessions:
         self.done, self.in_use = threading.Event(), False
         self._names, self._on_cpu = names, on_cpu
         self._session: Session | None = None
-        self._begun, self._opened, self._events = threading.Event(), 0.0, 0
+        self._opened, self._events = 0.0, 0
 
     def open(self, after_a_pause: bool = True) -> None:
         self._opened, self._session = time.perf_counter(), Session()
         if after_a_pause:
             self.stretches.append(Stretch(self._opened, self._opened))
             self._events = 0
-        self._begun.set()
 
     def close(self) -> int:
         """Returns the number of events."""
@@ -101,7 +100,6 @@ class _Sessions:
         return count
 
     def cut(self) -> None:
-        self._begun.wait()
         start, length = self._opened, _SHORTEST_SESSION
         while not self.done.wait(length):
             pauses = self.close() > _MOST_IN_A_SESSION or self._events > _MOST_IN_A_STRETCH

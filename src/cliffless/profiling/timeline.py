@@ -29,12 +29,15 @@ class Samples:
 
     Attributes:
         recorded_seconds, recorded_runs: As the profiler saw them, its own overhead included.
+        overlapped_seconds: The part of them that is owed to other launches. Those that run at once
+            have equal shares of that time.
         paused_seconds, paused_runs: Inferred for its pauses, from what it saw on either side.
         seconds, idle_seconds: Of the calls, and of the time in which no launch ran.
     """
 
     recorded_seconds: Usage = field(default_factory=Usage)
     recorded_runs: Usage = field(default_factory=Usage)
+    overlapped_seconds: Usage = field(default_factory=Usage)
     paused_seconds: Usage = field(default_factory=Usage)
     paused_runs: Usage = field(default_factory=Usage)
     calls: int = 0
@@ -143,10 +146,22 @@ def _fill_silences(
 
 def _summed(stretch: Stretch, spans: list[_Span]) -> Samples:
     own = Samples(idle_seconds=sum(b.start - a.stop for a, b in _silences(stretch, spans)))
+    share_until = _shares_until(spans)
     for stop, start, name in spans:
         own.recorded_seconds[name] += stop - start
         own.recorded_runs[name] += 1
+        own.overlapped_seconds[name] += stop - start - (share_until[stop] - share_until[start])
     return own
+
+
+def _shares_until(spans: list[_Span]) -> dict[float, float]:
+    """For each start and end, the share of the time until then of a launch that never stopped."""
+    changes = sorted([*((x.start, 1) for x in spans), *((x.stop, -1) for x in spans)])
+    shares, share, running, before = {}, 0.0, 0, 0.0
+    for time, change in changes:
+        share += (time - before) / running if running > 0 else 0
+        shares[time], running, before = share, running + change, time
+    return shares
 
 
 def _extend(stretch: Samples, paused: float, launches: Mapping[str, Launch]) -> None:

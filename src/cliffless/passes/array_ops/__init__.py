@@ -20,6 +20,8 @@ from functools import partial
 from cliffless.codegen.cpu.host import host
 from cliffless.compat import jaxprs
 from cliffless.compat.jaxprs import Eqn, Jaxpr
+from cliffless.compat.kernel_call import kernel_call_p
+from cliffless.compat.sources import at_line_of
 from cliffless.jaxpr import calls
 from cliffless.jaxpr.atoms import size_of
 from cliffless.jaxpr.context import Context
@@ -86,10 +88,15 @@ def _first_applied(attempts: _Attempts, tried: set[Eqn], findings: list[Finding]
         try:
             if (rewrite := attempt()) is not None:
                 findings.append(Finding(NAME, True, source_of([eqn]), rewrite.detail))
-                return rewrite
+                return rewrite._replace(eqns=[_placed(each, eqn) for each in rewrite.eqns])
         except Declined as reason:
             findings.append(Subject.of(eqn).declined(NAME, reason))
     return None
+
+
+def _placed(new: Eqn, cliff: Eqn) -> Eqn:
+    """A kernel may cover several lines. Its time and its finding belong together."""
+    return at_line_of(new, cliff) if new.primitive is kernel_call_p else new
 
 
 def _at_idioms(site: Site, tried: set[Eqn]) -> _Attempts:
