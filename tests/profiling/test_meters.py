@@ -52,8 +52,9 @@ def plain(x):
 
 @pytest.mark.parametrize("fn", [plain, with_a_callback, with_an_ordered_effect, with_a_key])
 @pytest.mark.parametrize("is_compiled_ahead", [False, True])
-def test_every_call_is_counted_and_gives_its_result(watched, fn, is_compiled_ahead):
+def test_every_call_is_counted_and_gives_its_result(watched, fn, is_compiled_ahead, monkeypatch):
     scope, reports, _ = watched
+    monkeypatch.setattr(meters, "_ALLOWANCE", 0)
     x = X
     with scope():
         jitted = jax.jit(fn).lower(x).compile() if is_compiled_ahead else jax.jit(fn)

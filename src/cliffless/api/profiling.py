@@ -19,7 +19,6 @@ from cliffless.counting.units import size
 from cliffless.profiling import meters
 from cliffless.profiling.measured import Measured
 
-_MOST_LAUNCHES = 60_000
 _TIMED_SHARE, _MOST_CALLS, _CALLS_ACROSS_PROCESSES = 1 / 3, 200, 3
 _MANY_HOST_BYTES = 10**6
 _LONG_CALL = 0.5  # seconds. The profiler adds too little to need a call without it.
@@ -37,7 +36,7 @@ def profiled(trial: Trial, seconds: float) -> Report:
     named = [each for each in compiled if each[0].name != EAGER]
     _, executable, count = named[0] if named else max(compiled, key=lambda x: _work_in(x[2]()[1]))
     program, cost = count()
-    measured = Measured(program, cost, local_devices(executable), _MOST_LAUNCHES)
+    measured = Measured(program, cost, local_devices(executable), is_repeated=True)
     is_shared = trial.spans_processes(run)
 
     def turns(budget: float) -> Iterator[Callable[[], Any]]:
@@ -82,7 +81,7 @@ class ProcessProfiler:
         devices, measured = local_devices(executable), None
         try:
             if report.name != EAGER:
-                measured = Measured(*count(), devices, meters.MOST_LAUNCHES)
+                measured = Measured(*count(), devices, is_repeated=False)
         finally:
             self._meters.watch((report.name, report.source), executable, measured)
 

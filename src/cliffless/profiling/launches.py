@@ -1,26 +1,22 @@
 """The instructions that XLA launches one by one, each with its source line and its work."""
 
 import itertools
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 
 from cliffless.compat.collector import collection_paused
-from cliffless.compat.sources import is_library
 from cliffless.counting import library
-from cliffless.counting.hlo.arithmetic import BOOKKEEPING
 from cliffless.counting.hlo.module import Instruction
 from cliffless.counting.marks import KERNEL, covering_names
 from cliffless.counting.summary import Program
 from cliffless.counting.tally import counter_for
 from cliffless.counting.tree import RECOMPUTATION, ROUNDS, Body, Entry
 from cliffless.jaxpr.work import Work
-from cliffless.perf.machine import Usage
 from cliffless.profiling import causes
+from cliffless.profiling.attribution import arithmetic_of, lines_of
 from cliffless.profiling.causes import Cause
 
-_FLOPS_PER_TRANSCENDENTAL = 10
 _DECIDING = "conditional", "while"
 _PRECISIONS = {8: "float64", 4: "float32", 2: "bfloat16", 1: "float8"}
 
@@ -67,7 +63,7 @@ class Launch:
     @property
     def effort(self) -> float:
         """Enough to tell which of several launches is the longest."""
-        return _arithmetic(self.work) + self.work.bytes_accessed
+        return arithmetic_of(self.work) + self.work.bytes_accessed
 
 
 @collection_paused()
@@ -86,7 +82,7 @@ class _Reader:
 
     def read(self, body: Body, loop: Loop | None, runs: float, vary: bool) -> None:
         groups = {at: [*ops] for at, ops in itertools.groupby(body.ops, lambda op: op.instruction)}
-        sources = _sources(groups, loop.source if loop else "")
+        sources = lines_of(groups, loop.source if loop else "")
         for at, ops in groups.items():
             first = ops[0]
             if first.bodies and not at.frontend_attribute("xla_cpu_small_call"):
@@ -134,54 +130,9 @@ class _Reader:
         )
 
 
-def _arithmetic(work: Work | None) -> float:
-    return work.flops + _FLOPS_PER_TRANSCENDENTAL * work.transcendentals if work else 0
-
-
-def _sources(groups: dict[Instruction, list[Entry]], around: str) -> dict[Instruction, str]:
-    """Where an instruction has no line of the user's, it takes its loop's, or a neighbour's."""
-    own = {at: _main_source(ops) for at, ops in groups.items()}
-    found = {at: line for at, line in own.items() if _is_the_users(line)}
-    if _is_the_users(around):
-        return dict.fromkeys(own, around) | found
-    computes = {at for at, ops in groups.items() if any(_arithmetic(op.work) for op in ops)}
-    # JAX gives some of its own operations a name and no line. They are no part of a neighbour.
-    lost = {at for at in computes if not own[at] and any(x.scope for x in _fused(at) if x.operands)}
-    for at in reversed(own):  # XLA adds copies and partial sums for the one that reads them
-        for maker in _makers(at) if at in found else ():
-            if maker not in lost:
-                found.setdefault(maker, found[at])
-    for at in own:
-        lines = [found[maker] for maker in _makers(at) if maker in found]
-        if lines and (own[at] or at not in computes):
-            found.setdefault(at, lines[0])
-    return own | found
-
-
-def _is_the_users(source: str) -> bool:
-    return bool(source) and not is_library(source)
-
-
-def _main_source(ops: Sequence[Entry]) -> str:
-    """Of a fusion, the line that computes the most."""
-    weights = Usage()
-    for op in reversed(ops):
-        weights[op.source] += _arithmetic(op.work)
-    return max(weights, key=lambda line: (_is_the_users(line), weights[line]))
-
-
-def _makers(at: Instruction) -> Iterator[Instruction]:
-    for operand in at.operands:
-        yield from _makers(operand) if operand.opcode in BOOKKEEPING else [operand]
-
-
-def _fused(at: Instruction) -> list[Instruction]:
-    return at.called[0].instructions if at.opcode == "fusion" else [at]
-
-
 def _precision(at: Instruction) -> str:
     """Of a product's operands, or else of the largest float."""
-    product = next((op for op in _fused(at) if op.opcode in ("dot", "convolution")), at)
+    product = next((op for op in at.fused if op.opcode in ("dot", "convolution")), at)
     arrays = [array for operand in product.operands for array in operand.results]
     typed = [array for array in (*arrays, *at.results) if array.dtype is not None]
     if product.opcode in ("dot", "convolution") or product.target.startswith("__cu"):

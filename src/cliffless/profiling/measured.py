@@ -17,6 +17,7 @@ from cliffless.profiling.timeline import Samples, samples_of, without_overhead
 # A shorter launch takes about as long to launch and record as to run.
 _SHORTEST_ON_A_CPU, _SHORTEST_ELSEWHERE = 2e-6, 10e-6
 _BOUND_BY_LAUNCHES = 10e-6
+_MOST_WHEN_REPEATED, _MOST_IN_A_SCRIPT = 60_000, 10_000  # launches of a call that is not sampled
 
 _IN_USE = "JAX's profiler was already in use, so there are no times by line. Stop the other trace."
 _NO_EVENTS = "JAX's profiler gave no events for this program, so there are no times by line."
@@ -28,20 +29,21 @@ class Measured:
 
     Args:
         devices: This process's own, of those that it runs on.
-        most_launches: How many a call may have to be recorded whole, and not sampled.
+        is_repeated: Whether every call has the same arguments, and is made only to be measured.
     """
 
     def __init__(
-        self, program: Program, cost: Cost, devices: Sequence[Any], most_launches: int
+        self, program: Program, cost: Cost, devices: Sequence[Any], *, is_repeated: bool
     ) -> None:
-        self._launches, self._most_launches = launches_of(program), most_launches
+        self._launches, self._is_repeated = launches_of(program), is_repeated
+        self._most_launches = _MOST_WHEN_REPEATED if is_repeated else _MOST_IN_A_SCRIPT
         self._devices, self._on_cpu = len(devices), devices[0].platform == "cpu"
         machines = cost.devices // len(devices) if self._on_cpu else cost.devices
         self._blank = Ledger({}, 1, cost.model_flops or 0, devices[0].device_kind, machines)
         self._counted_flops = cost.flops
         launches = self._launches.values()
         self._is_open_ended = any(each.runs_vary and each.loop for each in launches)
-        is_few = sum(each.runs for each in launches) * len(devices) <= most_launches
+        is_few = sum(each.runs for each in launches) * len(devices) <= self._most_launches
         # An accelerator's profiler is slow to start, and bounds its events by itself.
         self._is_whole = not self._on_cpu or (is_few and not self._is_open_ended)
         self._samples, self._is_provisional, self._was_in_use = Samples(), False, False
@@ -57,25 +59,22 @@ class Measured:
             self._was_in_use = True
             return result, recording.seconds
         new = samples_of(recording, self._launches)
-        if self._is_open_ended and self._on_cpu:
+        if self._is_open_ended and self._on_cpu and self._is_repeated:
             self._is_whole = new.runs <= self._most_launches
         if self._is_provisional:
             self._samples = Samples()
         self._samples.add(new)
         self._is_provisional = not is_typical or (self._is_whole and not is_whole)
-        runs = sum(new.recorded_runs.values()) * self._on_cpu
-        return result, without_overhead(new.seconds, runs, new.overhead)
-
-    def sample_from_now_on(self) -> None:
-        """For when other arguments may make its loops far longer."""
-        self._is_whole &= not (self._is_open_ended and self._on_cpu)
+        return result, self._native_seconds(new)
 
     def ledger(self, seconds: float) -> Ledger:
         """Of one call that takes this long."""
         ledger, is_seen = replace(self._blank, accounts={}), bool(self._samples.recorded_runs)
-        flops = 0.0
+        # With other arguments, a call that takes longer than those recorded has more trips.
+        varies = is_seen and self._is_open_ended and not self._is_repeated
+        flops, longer = 0.0, seconds / self._native_seconds(self._samples) if varies else 1
         for launch in self._launches.values():
-            runs, owner = self._runs(launch), self._owner(launch)
+            runs, owner = self._runs(launch, longer), self._owner(launch)
             account = ledger.account(owner.source if is_seen else UNATTRIBUTED)
             account.add_work(launch, runs, is_tiny=owner is not launch)
             flops += launch.work.flops * runs
@@ -92,6 +91,11 @@ class Measured:
         elif self._samples.paused_seconds:
             ledger.notes = (_SAMPLED,)
         return ledger
+
+    def _native_seconds(self, samples: Samples) -> float:
+        """Of their mean call, without the profiler."""
+        runs = sum(samples.recorded_runs.values()) * self._on_cpu
+        return without_overhead(samples.seconds, runs, samples.overhead) / samples.calls
 
     def _times(self, seconds: float) -> dict[Launch | Loop, float]:
         """The profiler gives the shares, and the clock the total."""
@@ -129,9 +133,9 @@ class Measured:
             return owner.loop.cause if seconds < _BOUND_BY_LAUNCHES * self._runs(owner) else None
         return owner.cause
 
-    def _runs(self, launch: Launch) -> float:
+    def _runs(self, launch: Launch, longer: float = 1) -> float:
         samples = self._samples
         if not launch.runs_vary or launch.is_declared or not samples.recorded_runs:
             return launch.runs
         seen = samples.recorded_runs[launch.name] + samples.paused_runs[launch.name]
-        return seen / samples.calls / self._devices
+        return seen / samples.calls / self._devices * (longer if launch.loop else 1)

@@ -21,8 +21,6 @@ from cliffless.compat import calls
 from cliffless.profiling.ledger import Ledger
 from cliffless.profiling.measured import Measured
 
-MOST_LAUNCHES = 10_000
-
 _ALLOWANCE = 0.02  # of the time since the start
 _ALWAYS_TIMED, _TIMED_WHEN_SHORT, _RECORDING_GROWTH = 3, 16, 4
 # What JAX's dispatch costs in Python. A call that lasts `_LONG` times as long may stay there.
@@ -154,7 +152,7 @@ class _Meter:
             self._leave_running(results)
 
     def _leave_running(self, results: Sequence[Any]) -> None:
-        if results:
+        if results and isinstance(results[0], jax.Array):
             self._thread.running[id(self)] = weakref.ref(results[0])
 
     def _time(self, call: Callable[[], Any], arguments: Sequence[Any]) -> tuple[Any, float]:
@@ -165,7 +163,6 @@ class _Meter:
         # Recording may need a thread, and none can start once Python is exiting.
         is_due = self._timed >= self._next_recorded and threading.main_thread().is_alive()
         if reading.measured and is_due:
-            reading.measured.sample_from_now_on()
             results, seconds = reading.measured.record(
                 lambda: _wait_for(call()), is_typical=not is_first
             )

@@ -58,6 +58,11 @@ class Instruction:
         return sum(result.nbytes for result in self.results)
 
     @property
+    def fused(self) -> "list[Instruction]":
+        """Those in a fusion, or else itself."""
+        return self.called[0].instructions if self.opcode == "fusion" else [self]
+
+    @property
     def picked(self) -> slice:
         """Which of its operand's `results` a get-tuple-element gives."""
         return self.operands[0].span([self._fields.integer(13)])
