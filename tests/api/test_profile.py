@@ -99,10 +99,10 @@ def test_a_kernel_has_its_loops_line_work_and_findings():
 def test_a_kernel_of_several_lines_has_the_line_of_its_finding():
     def forces(x):
         offsets = x[:, None] - x[None]
-        weights = ((offsets * offsets).sum(-1) + 1) ** -1.5
+        weights = ((offsets * offsets).sum(-1) + 1) ** -2
         return (offsets * weights[..., None]).sum(1)
 
-    (finding,) = slowest(profiled(forces, jnp.asarray(normal(1500, 3)))).findings
+    (finding,) = slowest(profiled(forces, jnp.asarray(normal(3000, 3)))).findings
     assert (finding.kind, finding.applied) == ("array_ops", True)
 
 
