@@ -116,12 +116,12 @@ def test_a_line_in_a_loop_has_the_loops_findings():
 
 def test_a_librarys_work_is_its_callers_and_recomputing_is_not_the_models():
     def loss(model, batch, *, scale):
-        outputs = jax.vmap(jax.checkpoint(lambda x: model(x)))(batch["x"])
+        outputs = lax.map(jax.checkpoint(lambda x: jax.vmap(model)(x)), batch["x"])
         return scale * (outputs**2).sum()
 
     model = eqx.nn.MLP(256, 256, 256, 2, key=jax.random.key(0))
     step = eqx.filter_jit(eqx.filter_grad(loss), donate="all")
-    profile = profiled(step, model, {"x": X}, scale=2.0)
+    profile = profiled(step, model, {"x": X.reshape(2, 128, 256)}, scale=2.0)
     assert not X.is_deleted()
     assert not any("site-packages" in line.source for line in profile.lines)
     line = line_of(profile, loss, "checkpoint")

@@ -77,7 +77,7 @@ def test_a_profile_has_bars_a_listing_and_measured_points(browser, width, scheme
     track = page.locator(".track").first.bounding_box()["width"]
     drawn = [bar.bounding_box()["width"] for bar in page.locator(".track i").all()]
     assert drawn == pytest.approx([track * line.share for line in profile.lines], abs=2)
-    assert "matrices of 4×4" in page.locator(".by-line li", has_text="possible cliff").inner_text()
+    assert "possible cliff" in page.locator(".by-line li", has_text="matrices of 4×4").inner_text()
     row = page.locator(".listing tr", has_text="jnp.linalg.svd")
     assert MARKUP in row.inner_text()
     assert row.locator("td").first.inner_text().endswith("s")

@@ -21,7 +21,7 @@ def collatz(n):
 
 def lanes_of(fn, *args, backend=ALONG_LANES):
     (detail,) = {finding.detail for finding in fires(backend, fn, *args).applied("kernel")}
-    return int(detail.split(" over ")[1].split()[0])
+    return int(detail.split(" over ")[1].split()[0]) if " over " in detail else 1
 
 
 def equinox_loop(n, step=lambda n, _: collatz(n), limit=60, kind="lax"):
