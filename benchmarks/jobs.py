@@ -260,7 +260,7 @@ JOBS = {
         Job(optax_lbfgs, 150, 8),
         Job(ott_sinkhorn, 60, 20),
         Job(tinygp_likelihood, 5000, 50),
-        Job(gymnax_rollouts, 128, 8, needs_x64=False),
+        Job(gymnax_rollouts, 128, 128, needs_x64=False),
     )
 }
 

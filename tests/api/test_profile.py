@@ -14,6 +14,7 @@ from jax import lax
 
 import cliffless
 from cliffless.compat import profiler
+from cliffless.profiling import peaks
 
 X = jnp.asarray(normal(256, 256))
 
@@ -67,18 +68,20 @@ def calling_back(x):
     ("fn", "causes"),
     [
         (sorting, {"kernel"}),
-        (multiplying, {None, "unknown"}),
+        (multiplying, {"unknown"}),
         (looping, {"kernel"}),
         (launching, {"launches", "unknown"}),
         (factorising, {"tiny_matrices"}),
         (calling_back, {"callback"}),
     ],
 )
-def test_the_slow_line_comes_first_and_the_lines_add_up(fn, causes):
+def test_the_slow_line_comes_first_and_the_lines_add_up(fn, causes, monkeypatch):
+    far_above = cliffless.Peak(1e15, 1e15, "float32", "made up")
+    monkeypatch.setattr(peaks, "_of_this_cpu", lambda *_: far_above)
     profile = profiled(fn, X)
     line = line_of(profile, fn, "return")
     assert line is slowest(profile)
-    assert (line.cliff and line.cliff.cause) in causes
+    assert line.cliff.cause in causes
     times = [each.seconds for each in profile.lines]
     assert times == sorted(times, reverse=True)
     assert sum(times) == pytest.approx(profile.seconds)

@@ -9,7 +9,8 @@ from benchmarks.jobs import JOBS
 from cliffless.api.differences import differences
 from cliffless.api.explain import observed
 
-IN_LANES = {"diffrax_ensemble": 19, "diffrax_sde": 16, "optimistix_fit": 9, "gymnax_rollouts": 8}
+# With few episodes, narrow vectors do better inside one lane.
+IN_LANES = {"diffrax_ensemble": 19, "diffrax_sde": 16, "optimistix_fit": 9, "gymnax_rollouts": 128}
 
 
 @pytest.mark.parametrize("name", JOBS)
