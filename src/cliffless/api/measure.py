@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -34,6 +35,15 @@ class FirstCall:
     def temporary_bytes(self) -> int:
         analysis: Any = self.compiled.memory_analysis()
         return analysis.temp_size_in_bytes
+
+
+def check_request(command: str, fn: Any, **amounts: float | None) -> None:
+    """Refuses what a command cannot measure, or an option that is no amount."""
+    if not callable(fn):
+        raise TypeError(f"{command} takes a function, not {type(fn).__name__}.")
+    for name, value in amounts.items():
+        if value is not None and not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be a finite number that is not negative, not {value!r}.")
 
 
 def first_call(

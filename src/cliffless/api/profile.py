@@ -1,12 +1,12 @@
 """`cliffless.profile`."""
 
-import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from cliffless.api import engine
+from cliffless.api.measure import check_request
 from cliffless.api.report import Report
 from cliffless.profiling.result import Timing
 from cliffless.report import terminal
@@ -49,10 +49,7 @@ def profile(fn: Callable[..., Any], *, seconds: float = 0.6) -> Callable[..., Pr
             may donate or change them. It is called many times, and so are its callbacks.
         seconds: How long to measure for, after the first call.
     """
-    if not callable(fn):
-        raise TypeError(f"profile takes a function, not {type(fn).__name__}.")
-    if not 0 <= seconds < math.inf:
-        raise ValueError(f"seconds must be a finite number that is not negative, not {seconds!r}.")
+    check_request("profile", fn, seconds=seconds)
 
     def measure(*args: Any, **kwargs: Any) -> Profile:
         engine.require_internals()

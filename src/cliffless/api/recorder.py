@@ -85,12 +85,12 @@ class Recorder:
         try:
             memory = executable.memory_analysis()
             peak = 0 if memory is None else peak_bytes(memory)
-            for device in local_devices(executable)[:1]:
-                report = replace(report, device=device.device_kind)
-                self.process = device.process_index
             count = functools.cache(lambda: counting.count_executable(executable, jaxpr))
-            if self._on_compiled is not None and local_devices(executable):
-                self._on_compiled(report, executable, count)
+            if devices := local_devices(executable):
+                report = replace(report, device=devices[0].device_kind)
+                self.process = devices[0].process_index
+                if self._on_compiled is not None:
+                    self._on_compiled(report, executable, count)
             if self._counts and report.name != EAGER:
                 report = replace(report, cost=count()[1])
         except Exception as error:  # a report that lacks a figure must not end the user's run

@@ -1,12 +1,12 @@
 """`cliffless.verify`."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from cliffless.api import engine
 from cliffless.api.differences import Difference
+from cliffless.api.measure import check_request
 from cliffless.api.report import Report
 from cliffless.report import page, terminal
 
@@ -114,11 +114,7 @@ def verify(
         atol: The default is `rtol` times the median size of the array's non-zero entries.
         seconds: How long to time later calls for.
     """
-    if not callable(fn):
-        raise TypeError(f"verify takes a function, not {type(fn).__name__}.")
-    for name, value in {"rtol": rtol, "atol": atol, "seconds": seconds}.items():
-        if value is not None and not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be a finite number that is not negative, not {value!r}.")
+    check_request("verify", fn, rtol=rtol, atol=atol, seconds=seconds)
 
     def compare(*args: Any, **kwargs: Any) -> Verification:
         engine.require_internals()

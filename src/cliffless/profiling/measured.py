@@ -94,7 +94,7 @@ class Measured:
 
     def _native_seconds(self, samples: Samples) -> float:
         """Of their mean call, without the profiler."""
-        runs = sum(samples.recorded_runs.values()) * self._on_cpu
+        runs = samples.total_recorded * self._on_cpu
         return without_overhead(samples.seconds, runs, samples.overhead) / samples.calls
 
     def _times(self, seconds: float) -> dict[Launch | Loop, float]:
@@ -119,7 +119,7 @@ class Measured:
         samples = self._samples
         least = samples.overhead * self._on_cpu
         slower = samples.seconds - seconds * samples.calls
-        return min(max(least, slower / sum(samples.recorded_runs.values())), 2 * least)
+        return min(max(least, slower / samples.total_recorded), 2 * least)
 
     def _owner(self, launch: Launch) -> Launch | Loop:
         """One that is too short to time by itself is charged to its loop."""

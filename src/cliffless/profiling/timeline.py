@@ -49,8 +49,12 @@ class Samples:
             setattr(self, name, getattr(self, name) + more)
 
     @property
+    def total_recorded(self) -> float:
+        return sum(self.recorded_runs.values())
+
+    @property
     def runs(self) -> float:
-        return sum(self.recorded_runs.values()) + sum(self.paused_runs.values())
+        return self.total_recorded + sum(self.paused_runs.values())
 
     @property
     def overhead(self) -> float:

@@ -30,8 +30,11 @@ def finding_lines(findings: Iterable[Finding], timed: Sequence[Line] = ()) -> li
     by_source = {line.source: Counter[Finding]() for line in timed}
     folded = 0
     for finding in findings:
-        folded += finding.minor
-        by_source.setdefault(finding.source, Counter()).update([finding] * (not finding.minor))
+        group = by_source.setdefault(finding.source, Counter())
+        if finding.minor:
+            folded += 1
+        else:
+            group[finding] += 1
     lines = []
     for source, group in by_source.items():
         lines += [f"{source}: possible cliff: {cliffs[source]}"] if source in cliffs else []

@@ -49,11 +49,17 @@ def _is_a_loop(eqn: Eqn) -> bool:
     return eqn.primitive.name == "while"
 
 
+def _applied(subject: Subject, loop: Eqn, kind: str, detail: str) -> Finding:
+    """Only a library's loop can be minor, so the user's own are not walked for their size."""
+    return subject.applied(kind, detail, is_small=subject.is_internal and _is_small(loop))
+
+
 def _is_small(loop: Eqn) -> bool:
     """As a binary search is."""
     if loop.primitive.name != "scan":
         return False
-    return Scan(loop).length * effort_of(Scan(loop).body.eqns).equations <= _SMALL_LOOP
+    scan = Scan(loop)
+    return scan.length * effort_of(scan.body.eqns).equations <= _SMALL_LOOP
 
 
 def run(jaxpr: Jaxpr, context: Context) -> tuple[Jaxpr, list[Finding]]:
@@ -137,12 +143,12 @@ def _with_kernels(
             if (unroll := unroll_against_launches(loop, context)) > 1:
                 unrolled[loop] = Scan(loop).with_unroll(unroll)
                 detail = f"launches dominate, so the loop became {describe_scan(unroll)}"
-                findings.append(subject.applied("reroll", detail, is_small=_is_small(loop)))
+                findings.append(_applied(subject, loop, "reroll", detail))
             continue
         parts[loop], (plan, *_) = replacing, plans.values()
         planned |= plans
         neighbourhood.written_by_kernel(var for each in plans.values() for var in each.outputs)
-        findings.append(subject.applied("kernel", plan.description, is_small=_is_small(loop)))
+        findings.append(_applied(subject, loop, "kernel", plan.description))
         findings += [small_ops.finding_for(plan.expanded, subject)] if plan.expanded else []
     if not calls and not unrolled:
         return jaxpr, findings
@@ -180,7 +186,7 @@ def _run_per_shard(jaxpr: Jaxpr, loops: list[Eqn], context: Context) -> tuple[Ja
         placed |= form.placements
         splits = Splits(jaxpr, context.split_axes, placed)
         detail = f"on each of {form.shards} shards, {detail}"
-        findings.append(subject.applied("kernel", detail, is_small=_is_small(loop)))
+        findings.append(_applied(subject, loop, "kernel", detail))
         findings += [small_ops.finding_for(form.expanded, subject)] if form.expanded else []
     return with_replaced(jaxpr, replaced), findings
 
